@@ -1,0 +1,16 @@
+use std::{env, path::Path};
+
+fn main() {
+    let llama_root = env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 exports its root");
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .include(Path::new(&llama_root).join("include"))
+        .file("src/native/shim.cpp")
+        .compile("dyno_shim");
+    println!("cargo::rerun-if-changed=src/native/shim.cpp");
+
+    // Records name the instructions that the Rust side, and so candle, was compiled for.
+    let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
+    println!("cargo::rustc-env=DYNO_TARGET_FEATURES={features}");
+}

@@ -1,0 +1,286 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use llm_dyno::formats::{Fields, llama_bench};
+use llm_dyno::record::{Fill, Record, RecordFile, Sampling, Status};
+use llm_dyno::report::{self, Table};
+use llm_dyno::study::{Event, Sweep, check_row_count};
+use llm_dyno::units::Nanos;
+use llm_dyno::{Progress, Test};
+
+use super::lists::{self, One, Range, values};
+use super::measuring::{Measuring, print_notes};
+use super::{Outcome, devices, output};
+
+/// Time prefill and decode. Takes llama-bench's flags
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno bench
+  llm-dyno bench -m model.gguf -d 0,8192,32768 -ctk f16,q8_0
+  llm-dyno bench -hf HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0 -e llama,candle -o json")]
+pub struct Bench {
+    #[command(flatten)]
+    work: Work,
+    #[arg(
+        short,
+        long,
+        value_name = "FORMAT",
+        default_value = "md",
+        help = "The format on stdout",
+        help_heading = "Options",
+        overrides_with = "output"
+    )]
+    output: Format,
+    /// A second format, on stderr
+    #[arg(long, value_name = "FORMAT", help_heading = "Options")]
+    output_err: Option<Format>,
+    /// Print a line as each row finishes
+    #[arg(long, help_heading = "Options")]
+    progress: bool,
+    /// Print the plan, and measure nothing
+    #[arg(long, help_heading = "Options")]
+    dry_run: bool,
+    /// Go on with an interrupted sweep [default: the newest in --results]
+    #[arg(long, value_name = "RECORD", help_heading = "Options")]
+    resume: Option<Option<PathBuf>>,
+    /// The same as `llm-dyno devices`
+    #[arg(long, help_heading = "Options")]
+    list_devices: bool,
+    #[command(flatten, next_help_heading = "Options")]
+    measuring: Measuring,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tests")]
+struct Work {
+    /// Prompt lengths; 0 skips prefill
+    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<Range<u32>>,
+    /// Tokens to generate; 0 skips decode
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<Range<u32>>,
+    /// A prompt and then a generation, as one test
+    #[arg(long, value_name = "PP,TG", value_parser = lists::prompt_and_generation)]
+    pg: Vec<Test>,
+    /// Tokens already in the cache
+    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
+    n_depth: Vec<Range<u32>>,
+    /// How to reach a depth: auto, computed or fast
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = fill)]
+    fill: One<Option<Fill>>,
+    /// Passes for each row [default: until the interval is tight or the budget is spent]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000), overrides_with = "repetitions")]
+    repetitions: Option<u32>,
+    /// The time to spend on each row [default: 1 to 4, less with more rows]
+    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds, conflicts_with = "repetitions")]
+    budget: Option<Nanos>,
+    /// A pause before each row
+    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
+    delay: Option<Nanos>,
+    /// Time the very first samples too
+    #[arg(long)]
+    no_warmup: bool,
+}
+
+fn fill(text: &str) -> Result<One<Option<Fill>>, String> {
+    if text == "auto" {
+        Ok(One(None))
+    } else {
+        text.parse().map(|fill| One(Some(fill))).map_err(|known| format!("{known}, auto"))
+    }
+}
+
+impl Work {
+    fn tests(&self) -> Result<Vec<Test>> {
+        let prompts = values(&self.n_prompt).into_iter().map(Test::prefill);
+        let shapes = prompts
+            .chain(values(&self.n_gen).into_iter().map(Test::decode))
+            .chain(self.pg.iter().copied());
+        let (shapes, depths) =
+            (Vec::from_iter(shapes.filter(|test| test.length().0 > 0)), values(&self.n_depth));
+        check_row_count(shapes.len().saturating_mul(depths.len()))?;
+        let tests: Vec<_> = depths
+            .iter()
+            .flat_map(|&depth| shapes.iter().map(move |test| test.at_depth(depth)))
+            .collect();
+        tests.iter().try_for_each(Test::validate)?;
+        Ok(tests)
+    }
+
+    fn sampling(&self) -> Sampling {
+        let Self { repetitions, budget, delay, no_warmup, fill: One(fill), .. } = *self;
+        Sampling {
+            repetitions,
+            budget_ns: budget,
+            warm_up: !no_warmup,
+            fill,
+            delay_ns: delay.unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Md,
+    Csv,
+    Json,
+    Jsonl,
+    Sql,
+    None,
+}
+
+impl Format {
+    fn render(self, table: &Table, rows: &[Fields]) -> Result<String> {
+        Ok(match self {
+            Self::Md => table.to_string(),
+            Self::Csv => llama_bench::csv(rows),
+            Self::Json => output::json(&rows)?,
+            Self::Jsonl => rows
+                .iter()
+                .map(|row| Ok(serde_json::to_string(row)? + "\n"))
+                .collect::<Result<_>>()?,
+            Self::Sql => llama_bench::sql(rows),
+            Self::None => String::new(),
+        })
+    }
+}
+
+/// Whether the command says nothing about what to measure, so that a record must.
+fn names_no_cases(words: &[String]) -> bool {
+    const OTHERS: [&str; 12] = [
+        "-o",
+        "--output",
+        "--output-err",
+        "--progress",
+        "--dry-run",
+        "--resume",
+        "--results",
+        "-v",
+        "--verbose",
+        "--manifest",
+        "--offline",
+        "--hf-token",
+    ];
+    let flags = words.iter().filter(|word| word.starts_with('-'));
+    flags.filter_map(|flag| flag.split('=').next()).all(|flag| OTHERS.contains(&flag))
+}
+
+impl Bench {
+    pub fn run(self, words: &[String]) -> Result<Outcome> {
+        if self.list_devices {
+            return output::print(&devices::table().to_string()).map(|()| Outcome::Fine);
+        }
+        let (mut sweep, file) = match &self.resume {
+            Some(path) => {
+                self.reopen(path.clone(), words).map(|(sweep, file)| (sweep, Some(file)))?
+            }
+            None => {
+                let file = (!self.dry_run)
+                    .then(|| RecordFile::create(&self.measuring.results))
+                    .transpose()?;
+                (self.sweep(words)?, file)
+            }
+        };
+        match file.filter(|_| !self.dry_run) {
+            Some(file) => self.measure(&mut sweep, file),
+            None => {
+                let plan = sweep.plan(&self.measuring.runner()?)?;
+                let record = sweep.record();
+                self.print(
+                    &report::bench::plan_table(record, &plan),
+                    &report::bench::plan_rows(record, &plan),
+                )?;
+                report::notes::errors(record).iter().for_each(|error| output::say("error", error));
+                Ok(Outcome::failed_if(record.has_failures()))
+            }
+        }
+    }
+
+    fn sweep(&self, words: &[String]) -> Result<Sweep> {
+        let tests = self.work.tests()?;
+        Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
+    }
+
+    fn reopen(&self, path: Option<PathBuf>, words: &[String]) -> Result<(Sweep, RecordFile)> {
+        let asked = (!names_no_cases(words)).then(|| self.sweep(words)).transpose()?;
+        let folder = &self.measuring.results;
+        let path = match path {
+            Some(path) => path,
+            None => {
+                let mut candidates = RecordFile::unfinished(folder)?;
+                let newest = candidates
+                    .find(|(_, record)| asked.as_ref().is_none_or(|sweep| sweep.matches(record)));
+                newest
+                    .ok_or_else(|| {
+                        anyhow!("{} holds no unfinished sweep of this kind", folder.display())
+                    })?
+                    .0
+            }
+        };
+        let (file, record) = RecordFile::reopen(&path)?;
+        let mut sweep = match asked {
+            Some(sweep) => sweep,
+            None => Sweep::of_record(&record, self.measuring.models_of(&record)?)?,
+        };
+        sweep.resume(record).with_context(|| path.display().to_string())?;
+        Ok((sweep, file))
+    }
+
+    fn measure(&self, sweep: &mut Sweep, mut file: RecordFile) -> Result<Outcome> {
+        const STEPS_PER_ROW: f64 = 100.0;
+        let finished = |record: &Record| {
+            record.rows.iter().filter(|row| row.status != Status::Pending).count() as f64
+        };
+        let (before, total) = (finished(sweep.record()), sweep.record().rows.len() as f64);
+        let bar = Progress::Shown
+            .bar("{bar:24} {eta} left, {wide_msg}", ((total - before) * STEPS_PER_ROW) as u64);
+        let mut has_begun = false;
+        let ran = sweep.run(&self.measuring.runner()?, &mut |record, event| match event {
+            Event::Ready => {
+                has_begun = true;
+                file.save(record)
+            }
+            Event::Turn { row, under_way } => {
+                bar.set_position(((finished(record) - before + under_way) * STEPS_PER_ROW) as u64);
+                bar.set_message(report::plain(&report::bench::label(record, row)));
+                Ok(())
+            }
+            Event::Finished { row } => {
+                let saved = file.save(record);
+                if self.progress {
+                    bar.suspend(|| {
+                        output::say(
+                            &report::plain(&report::bench::label(record, row)),
+                            report::bench::rate(&record.rows[row]),
+                        )
+                    });
+                }
+                saved
+            }
+        });
+        drop(bar);
+
+        let record = sweep.record();
+        let saved = if has_begun { file.save(record) } else { Ok(()) };
+        if has_begun || matches!(ran, Err(llm_dyno::Error::Interrupted)) {
+            self.print(&report::bench::table(record), &llama_bench::rows(record))?;
+        }
+        if has_begun && self.output_err.is_none_or(|format| format == Format::None) {
+            print_notes(record);
+            saved?;
+            output::say("record", file.path().display());
+            if !record.is_finished() {
+                output::say("note", "`llm-dyno bench --resume` goes on from here");
+            }
+        }
+        ran?;
+        Ok(Outcome::failed_if(record.has_failures()))
+    }
+
+    fn print(&self, table: &Table, rows: &[Fields]) -> Result<()> {
+        output::print(&self.output.render(table, rows)?)?;
+        Ok(std::io::stderr()
+            .write_all(self.output_err.unwrap_or(Format::None).render(table, rows)?.as_bytes())?)
+    }
+}

@@ -1,0 +1,90 @@
+//! What the measuring commands share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use llm_dyno::model::manifest::Listing;
+use llm_dyno::record::Record;
+use llm_dyno::report::notes;
+use llm_dyno::study::{Case, Runner, check_row_count};
+use llm_dyno::worker::{Interrupt, Placement};
+use llm_dyno::{EngineKind, Model, Source};
+
+use super::grid::Grid;
+use super::models::ModelFlags;
+use super::output::say;
+
+#[derive(clap::Args)]
+pub struct Measuring {
+    /// The folder for the record
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    pub results: PathBuf,
+    /// Show the engine's log
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    pub models: ModelFlags,
+    /// llama, candle or both [default: llama for a GGUF, candle for safetensors]
+    #[arg(short, long, value_name = "LIST", value_delimiter = ',')]
+    engine: Vec<EngineKind>,
+    /// Refuse a model that is not in this manifest or checksum file
+    #[arg(long, value_name = "FILE")]
+    manifest: Vec<PathBuf>,
+    #[command(flatten)]
+    grid: Grid,
+}
+
+impl Measuring {
+    /// Checks the size of the grid before it gets any model.
+    pub fn cases(&self, rows_per_case: usize) -> Result<Vec<Case>> {
+        let (settings, mut sources) = (self.grid.settings()?, self.models.sources(None)?);
+        if sources.is_empty() {
+            sources.push(Source::Default);
+        }
+        check_row_count(
+            [sources.len(), self.engine.len().max(1), settings.len()]
+                .into_iter()
+                .fold(rows_per_case, usize::saturating_mul),
+        )?;
+        let (listings, store) = (self.listings()?, self.models.hub.store());
+        let mut cases = Vec::new();
+        for source in &sources {
+            cases.extend(Case::all(&store, source, &self.engine, &settings, &listings)?);
+        }
+        Ok(cases)
+    }
+
+    fn listings(&self) -> Result<Vec<Listing>> {
+        Ok(self.manifest.iter().map(|path| Listing::read(path)).collect::<Result<_, _>>()?)
+    }
+
+    pub fn models_of(&self, record: &Record) -> Result<Vec<Model>> {
+        let (listings, store) = (self.listings()?, self.models.hub.store());
+        let models = record
+            .models
+            .iter()
+            .map(|info| store.get_again(info))
+            .collect::<Result<Vec<_>, _>>()?;
+        models.iter().try_for_each(|model| Listing::require(&listings, model))?;
+        Ok(models)
+    }
+
+    /// From here on, Ctrl-C stops the study and not the program.
+    pub fn runner(&self) -> Result<Runner> {
+        let interrupt = Interrupt::default();
+        let handle = interrupt.clone();
+        ctrlc::set_handler(move || handle.raise())?;
+        Ok(Runner {
+            placement: Placement::Workers {
+                program: std::env::current_exe()?,
+                verbose: self.verbose,
+            },
+            interrupt,
+        })
+    }
+}
+
+pub fn print_notes(record: &Record) {
+    notes::notes(record).iter().for_each(|note| say("note", note));
+    notes::errors(record).iter().for_each(|error| say("error", error));
+}

@@ -1,0 +1,46 @@
+use anyhow::Result;
+use llm_dyno::record::RecordFile;
+use llm_dyno::report;
+use llm_dyno::study::MemoryStudy;
+use llm_dyno::units::{Bytes, Tokens};
+
+use super::Outcome;
+use super::lists::{Range, values};
+use super::measuring::{Measuring, print_notes};
+use super::output::{Style, say};
+
+/// Show what a context costs in memory, and what fits
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno memory -m model.gguf -c 8192,131072 -ctk f16,q8_0
+  llm-dyno memory -m model.gguf --budget 24GiB")]
+pub struct Memory {
+    /// Tokens for each sequence [default: the trained context]
+    #[arg(short = 'c', long, value_name = "N", value_delimiter = ',')]
+    ctx_size: Vec<Range<u32>>,
+    /// Find the largest context that fits in this, over all devices
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<Bytes>,
+    /// Also allocate and use each context, and show the process's peak
+    #[arg(long)]
+    resident: bool,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    measuring: Measuring,
+}
+
+impl Memory {
+    pub fn run(self, words: &[String]) -> Result<Outcome> {
+        let contexts: Vec<_> = values(&self.ctx_size).into_iter().map(Tokens).collect();
+        let mut file = RecordFile::create(&self.measuring.results)?;
+        let cases = self.measuring.cases(contexts.len().max(1))?;
+        let study = MemoryStudy { contexts, budget: self.budget, resident: self.resident };
+        let record = study.run(&cases, &self.measuring.runner()?, words)?;
+        self.style.print(|| report::memory::table(&record), &report::memory::rows(&record))?;
+        print_notes(&record);
+        file.save(&record)?;
+        say("record", file.path().display());
+        Ok(Outcome::failed_if(record.has_failures()))
+    }
+}

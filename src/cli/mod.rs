@@ -1,0 +1,83 @@
+//! The command line: parse, call, print.
+
+mod bench;
+mod devices;
+mod grid;
+mod lists;
+mod manifest;
+mod measuring;
+mod memory;
+mod models;
+mod output;
+mod pull;
+mod quantize;
+mod spelling;
+mod synth;
+mod verify;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+/// A benchmark for local LLM engines: prefill, decode and KV cache memory on llama.cpp and candle.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Start with `llm-dyno bench`. Exit codes: 0 fine, 1 a case or a check failed, 2 bad usage or input."
+)]
+enum Command {
+    Bench(Box<bench::Bench>),
+    Memory(Box<memory::Memory>),
+    Pull(pull::Pull),
+    Quantize(quantize::Quantize),
+    Synth(synth::Synth),
+    Manifest(manifest::Manifest),
+    Verify(verify::Verify),
+    Devices(devices::Devices),
+    #[command(hide = true)]
+    Worker,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Fine = 0,
+    Failed = 1,
+    BadInput = 2,
+    Interrupted = 130,
+}
+
+impl Outcome {
+    fn failed_if(has_failed: bool) -> Self {
+        if has_failed { Self::Failed } else { Self::Fine }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = run().unwrap_or_else(|error| {
+        output::say("error", format!("{error:#}"));
+        match error.downcast_ref() {
+            Some(llm_dyno::Error::Interrupted) => Outcome::Interrupted,
+            _ => Outcome::BadInput,
+        }
+    });
+    ExitCode::from(outcome as u8)
+}
+
+fn run() -> Result<Outcome> {
+    let arguments = spelling::normalize(std::env::args_os());
+    let matches = spelling::document(Command::command()).get_matches_from(&arguments);
+    let words: Vec<String> =
+        arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    match Command::from_arg_matches(&matches)? {
+        Command::Bench(command) => command.run(&words),
+        Command::Memory(command) => command.run(&words),
+        Command::Pull(command) => command.run(),
+        Command::Quantize(command) => command.run(),
+        Command::Synth(command) => command.run(),
+        Command::Manifest(command) => command.run(),
+        Command::Verify(command) => command.run(),
+        Command::Devices(command) => command.run(),
+        Command::Worker => llm_dyno::worker::serve(),
+    }
+}

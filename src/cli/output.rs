@@ -1,0 +1,51 @@
+//! Results on stdout, and everything else on stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use llm_dyno::model::Made;
+use llm_dyno::report::{self, Table};
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Kind {
+    Md,
+    Json,
+}
+
+#[derive(clap::Args)]
+pub struct Style {
+    /// A Markdown table, or JSON
+    #[arg(short, long, value_name = "FORMAT", default_value = "md")]
+    output: Kind,
+}
+
+impl Style {
+    pub fn print(&self, table: impl FnOnce() -> Table, value: &impl Serialize) -> Result<()> {
+        print(&if self.output == Kind::Json { json(value)? } else { table().to_string() })
+    }
+
+    pub fn print_made(&self, made: &Made) -> Result<()> {
+        self.print(|| report::models::manifest_table(&made.manifest), made)?;
+        say("model", made.path.display());
+        say("manifest", made.manifest_path.display());
+        Ok(())
+    }
+}
+
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
+        // The reader has seen all that it wants.
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the results to stdout"),
+    }
+}
+
+pub fn say(kind: &str, text: impl Display) {
+    let _ = writeln!(io::stderr(), "{kind}: {}", report::plain(&text.to_string()));
+}

@@ -1,0 +1,40 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use llm_dyno::model::HubModel;
+
+use super::Outcome;
+use super::models::{Force, ModelFlags};
+use super::output::Style;
+
+/// Download a model into the hub's cache, check it, and write its manifest
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno pull HuggingFaceTB/SmolLM2-360M-Instruct
+  llm-dyno pull OWNER/REPO-GGUF:Q8_0@COMMIT --out pinned.json")]
+pub struct Pull {
+    /// The same as -hf [default: the default model]
+    #[arg(value_name = "OWNER/REPO[:QUANT][@REVISION]")]
+    repository: Option<HubModel>,
+    /// Where to write the manifest [default: into llm-dyno's cache]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    force: Force,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    models: ModelFlags,
+}
+
+impl Pull {
+    pub fn run(self) -> Result<Outcome> {
+        let mut sources = self.models.sources(self.repository.as_ref())?;
+        ensure!(sources.len() <= 1, "name one model");
+        let manifest = self.out.map(|path| self.force.output(path));
+        self.style.print_made(
+            &self.models.hub.store().pull(&sources.pop().unwrap_or_default(), manifest)?,
+        )?;
+        Ok(Outcome::Fine)
+    }
+}

@@ -1,0 +1,238 @@
+//! A llama.cpp context as an engine.
+
+use super::memory;
+use super::state::{Shape, State};
+use crate::engine::{Capabilities, Engine};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::native::context::{Context, Entry, StatePart};
+use crate::native::{backend, system};
+use crate::record::{Effective, HostMemory, Memory, Settings, Switch};
+use crate::units::{Bytes, Tokens};
+
+pub struct Llama {
+    context: Context,
+    settings: Settings,
+    effective: Effective,
+    stored_weights: Bytes,
+    /// The cells of each KV cache; `None` for kinds of cache whose saved form we do not know.
+    caches: Option<Vec<Tokens>>,
+    position: Tokens,
+    mark: Mark,
+    /// The saved state from which fast fills are laid out.
+    seed: Option<Vec<u8>>,
+}
+
+#[derive(Default)]
+struct Mark {
+    position: Tokens,
+    /// For each sequence, what removing tokens would not bring back.
+    states: Vec<(StatePart, Vec<u8>)>,
+}
+
+/// Only the log tells which caches were made.
+fn cache_sizes(log: &str) -> Option<Vec<Tokens>> {
+    let lines = log.lines().filter(|line| line.starts_with("llama_kv_cache: size = "));
+    let cells = lines.map(|line| {
+        line.split_once(" cells")?.0.rsplit_once('(')?.1.trim().parse().ok().map(Tokens)
+    });
+    cells.collect::<Option<Vec<_>>>().filter(|caches| caches.len() <= 2 && !log.contains("indexer"))
+}
+
+fn uses_flash_attention(asked: Switch, log: &str) -> bool {
+    let turned_off = log.contains("forcing off") || log.contains("Flash Attention not supported");
+    asked != Switch::Off && !turned_off
+}
+
+impl Llama {
+    pub fn new(context: Context, settings: Settings, stored_weights: Bytes) -> Self {
+        let (model, log) = (context.model(), context.creation_log());
+        let is_used_gpu = |device: &backend::Device| {
+            device.name != crate::record::CPU && model.layers().contains_key(&device.name)
+        };
+        let effective = Effective {
+            description: Some(model.description()),
+            n_ctx: Some(context.capacity()),
+            n_ubatch: Some(context.ubatch()),
+            n_threads: context.threads(),
+            flash_attn: uses_flash_attention(settings.flash_attn, log),
+            type_k: settings.cache_types().0,
+            type_v: settings.cache_types().1,
+            compute_type: "f32".into(),
+            layers: model.layers().clone(),
+            gpus: backend::devices()
+                .into_iter()
+                .filter(is_used_gpu)
+                .map(|device| device.description)
+                .collect(),
+            ignored_window: None,
+        };
+        let caches = cache_sizes(log);
+        Self {
+            context,
+            settings,
+            effective,
+            stored_weights,
+            caches,
+            position: Tokens::ZERO,
+            mark: Mark::default(),
+            seed: None,
+        }
+    }
+
+    /// Feeds the first `sequences` sequences.
+    fn decode(&mut self, tokens: &[u32], sequences: u32) -> Result<Tokens> {
+        let (start, each) = (self.position.0, tokens.len() as u32 / sequences);
+        let mut entries = tokens.iter().zip(0..).map(|(&token, index): (_, u32)| Entry {
+            token,
+            sequence: index / each,
+            position: Tokens(start + index % each),
+            wants_logits: index % each == each - 1,
+        });
+        while self.context.decode(&mut entries)? > 0 {}
+        Ok(Tokens(each))
+    }
+
+    fn parse<'a>(&self, saved: &'a [u8], part: StatePart) -> Option<State<'a>> {
+        let (traits, all) = (self.context.model().traits(), self.caches.as_ref()?);
+        let caches = match part {
+            StatePart::Whole => all,
+            StatePart::Overwritten if traits.windowed => std::slice::from_ref(all.last()?),
+            StatePart::Overwritten => &[],
+        };
+        State::parse(
+            saved,
+            Shape { caches, recurrent: traits.recurrent, spatial: traits.spatial_positions },
+        )
+    }
+
+    fn snapshot(&mut self, sequence: u32) -> Result<(StatePart, Vec<u8>)> {
+        let saved = self.context.save(sequence, StatePart::Overwritten)?;
+        let Some(state) = self.parse(&saved, StatePart::Overwritten) else {
+            return Ok((StatePart::Whole, self.context.save(sequence, StatePart::Whole)?));
+        };
+        // A saved window lacks the stale cells of its ring, which a real run still reads past.
+        let mut padded = Vec::new();
+        state.write(self.position, |bytes| padded.extend_from_slice(bytes));
+        Ok((StatePart::Overwritten, padded))
+    }
+}
+
+impl Engine for Llama {
+    fn effective(&self) -> &Effective {
+        &self.effective
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            sequences: self.context.sequences(),
+            vocabulary: self.context.model().vocabulary_size(),
+            first_token: self.context.model().first_token(),
+            fast_fill_is_neutral: self.caches.is_some() && self.effective.gpu_layers() == 0,
+        }
+    }
+
+    fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        self.context.model().tokenize(text)
+    }
+
+    fn feed(&mut self, tokens: &[u32]) -> Result<()> {
+        if !self.context.has_cache()
+            && (self.position > Tokens::ZERO || tokens.len() > self.context.ubatch().count())
+        {
+            return Err(Error::Unsupported(
+                "an encoder has no cache: it takes one prompt of at most -ub tokens, with -n 0"
+                    .into(),
+            ));
+        }
+        let fed = self.decode(tokens, self.context.sequences())?;
+        self.position += fed;
+        Ok(())
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.context.synchronize();
+        Ok(())
+    }
+
+    fn position(&self) -> Result<Tokens> {
+        if !self.context.has_cache() {
+            return Ok(self.position);
+        }
+        let first = self.context.cached(0);
+        let are_level =
+            (1..self.context.sequences()).all(|sequence| self.context.cached(sequence) == first);
+        are_level
+            .then_some(first)
+            .ok_or_else(|| Error::Check("the sequences are at different positions".into()))
+    }
+
+    fn logits(&mut self) -> Result<&[f32]> {
+        self.context.last_output().ok_or_else(|| Error::Check("llama.cpp gave no logits".into()))
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.mark = Mark::default();
+        self.rewind()
+    }
+
+    fn mark(&mut self) -> Result<()> {
+        let traits = self.context.model().traits();
+        let overwrites = traits.recurrent || traits.windowed || self.caches.is_none();
+        let sequences =
+            if overwrites && self.position > Tokens::ZERO { self.context.sequences() } else { 0 };
+        let states =
+            (0..sequences).map(|sequence| self.snapshot(sequence)).collect::<Result<_>>()?;
+        self.mark = Mark { position: self.position, states };
+        Ok(())
+    }
+
+    fn rewind(&mut self) -> Result<()> {
+        self.position = self.mark.position;
+        if self.position == Tokens::ZERO {
+            self.context.clear();
+            return Ok(());
+        }
+        for sequence in 0..self.context.sequences() {
+            if let Some((part, state)) = self.mark.states.get(sequence as usize) {
+                self.context.restore(sequence, *part, state)?;
+            }
+            self.context.truncate(sequence, self.position)?;
+        }
+        Ok(())
+    }
+
+    fn fill_fast(&mut self, seed: &[u32], depth: Tokens) -> Result<()> {
+        self.clear()?;
+        if self.seed.is_none() && self.context.has_cache() {
+            self.decode(seed, 1)?;
+            self.seed = Some(self.context.save(0, StatePart::Whole)?);
+            self.clear()?;
+        }
+        let state = self.seed.as_ref().and_then(|saved| self.parse(saved, StatePart::Whole));
+        let state = state.ok_or_else(|| {
+            Error::Unsupported(
+                "this model's kind of cache has no fast fill; use --fill auto".into(),
+            )
+        })?;
+
+        let mut size = 0;
+        state.write(depth, |bytes| size += bytes.len());
+        let fits_in_memory = (size as u64) < HostMemory::read().available.0 / 2;
+        let spill = (!fits_in_memory).then(files::cache_folder);
+        let mut buffer = system::scratch_memory(Bytes(size as u64), spill.as_deref())?;
+        let mut written = 0;
+        state.write(depth, |bytes| {
+            buffer[written..][..bytes.len()].copy_from_slice(bytes);
+            written += bytes.len();
+        });
+        (0..self.context.sequences())
+            .try_for_each(|sequence| self.context.restore(sequence, StatePart::Whole, &buffer))?;
+        self.position = depth;
+        Ok(())
+    }
+
+    fn memory(&mut self) -> Result<Option<Memory>> {
+        memory::account(&self.context, &self.settings, self.stored_weights).map(Some)
+    }
+}

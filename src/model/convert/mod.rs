@@ -1,0 +1,154 @@
+//! Safetensors to GGUF, a few rows at a time.
+
+pub(super) mod vocabulary;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use half::{bf16, f16};
+
+use super::blueprint::{Blueprint, CONVERTIBLE, Part, Role};
+use super::local::{SYNTHETIC, StoredTensor};
+use super::{ModelFiles, Quant};
+use crate::error::{Error, Result};
+use crate::files;
+use crate::native::gguf::{Header, Value};
+use crate::native::tensor::TensorType;
+use crate::progress::Progress;
+use vocabulary::Tokenizer;
+
+/// Values converted at once, unless one head is larger.
+const CHUNK: u64 = 1 << 20;
+
+/// A shard's index, and a tensor in it.
+type Place = (usize, StoredTensor);
+
+/// Finds each part in the checkpoint, which must hold nothing that the blueprint would drop.
+pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<Option<Place>>> {
+    let problem = |problem: String| Error::bad_file(source.path(), problem);
+    let tensors = source.text_tensors()?.0.into_iter();
+    let mut stored: HashMap<_, _> = tensors.map(|place| (place.1.name.clone(), place)).collect();
+    let mut find = |name: &String, part: &Part| {
+        let place = stored.remove(name).ok_or_else(|| {
+            problem(format!("the weights lack {name}, which config.json implies"))
+        })?;
+        let StoredTensor { kind, shape, .. } = &place.1;
+        if *shape != part.shape {
+            return Err(problem(format!(
+                "{name} has the shape {shape:?}, but config.json implies {:?}",
+                part.shape
+            )));
+        }
+        if !["f32", "f16", "bf16"].contains(&kind.as_str()) {
+            return Err(problem(format!(
+                "{name} is of type {kind}; only f32, f16 and bf16 can be read"
+            )));
+        }
+        Ok(place)
+    };
+    let parts = blueprint.parts.iter();
+    let places = parts
+        .map(|part| part.source.as_ref().map(|name| find(name, part)).transpose())
+        .collect::<Result<_>>()?;
+    // A tied head and rotary tables follow from the rest.
+    let unknown = stored
+        .keys()
+        .filter(|name| *name != "lm_head.weight" && !name.contains("rotary_emb"))
+        .min();
+    match unknown {
+        Some(name) => {
+            Err(problem(format!("the weights hold {name}, which config.json does not imply")))
+        }
+        None => Ok(places),
+    }
+}
+
+/// `quant` is F32, F16 or BF16.
+pub(super) fn convert(
+    source: &ModelFiles,
+    quant: Quant,
+    output: &Path,
+    progress: Progress,
+) -> Result<()> {
+    let config = source.config()?;
+    if !CONVERTIBLE.contains(&config.family()) {
+        let (family, known) = (config.family(), CONVERTIBLE.join(", "));
+        return Err(config
+            .problem(format!("cannot convert the architecture {family} to GGUF, only {known}")));
+    }
+    let blueprint = Blueprint::of(&config)?;
+    let places = locate(&blueprint, source)?;
+    let mut metadata = blueprint.metadata(quant);
+    metadata.extend(Tokenizer::read(source)?.metadata(&config, blueprint.vocabulary)?);
+    if config.flag(SYNTHETIC) {
+        metadata.push((SYNTHETIC.into(), Value::Bool(true)));
+    }
+    let kind = quant.float_type().expect("conversion keeps floats");
+    let tensors: Vec<_> = blueprint.parts.iter().map(|part| part.stored_as(kind)).collect();
+    let header = Header::new(&metadata, &tensors)?;
+    files::require_space(files::folder_of(output), header.file_size())?;
+
+    let bar = progress.step("converting to GGUF".into(), Some(header.file_size()));
+    header.write(output, |index, sink| {
+        let (part, kind) = (&blueprint.parts[index], tensors[index].kind);
+        let mut sink = bar.wrap_write(sink);
+        match (&places[index], &part.role) {
+            (Some((shard, tensor)), _) => {
+                copy(&source.weights[*shard], tensor, part, kind, &mut sink)
+            }
+            (None, Role::Constant(values)) => sink.write_all(&kind.encode(values)),
+            (None, _) => unreachable!("{} belongs to a family that we do not convert", part.name),
+        }
+    })
+}
+
+fn copy(
+    path: &Path,
+    tensor: &StoredTensor,
+    part: &Part,
+    kind: TensorType,
+    sink: &mut impl Write,
+) -> io::Result<()> {
+    let count: u64 = part.shape.iter().product();
+    let value_size = (tensor.bytes.end - tensor.bytes.start) / count;
+    let chunk = part.interleave_heads.map_or(CHUNK, |heads| count / u64::from(heads));
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(tensor.bytes.start))?;
+    let mut bytes = Vec::new();
+    for done in (0..count).step_by(chunk as usize) {
+        bytes.resize((chunk.min(count - done) * value_size) as usize, 0);
+        file.read_exact(&mut bytes)?;
+        let mut values: Vec<f32> = match tensor.kind.as_str() {
+            "f16" => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&value| f16::from_le_bytes(value).to_f32())
+                .collect(),
+            "bf16" => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&value| bf16::from_le_bytes(value).to_f32())
+                .collect(),
+            _ => bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value)).collect(),
+        };
+        if part.interleave_heads.is_some() {
+            let row = if part.shape.len() > 1 { part.shape[0] as usize } else { 1 };
+            let (first, second) = values.split_at(values.len() / 2);
+            values = first
+                .chunks(row)
+                .zip(second.chunks(row))
+                .flat_map(|(a, b)| a.iter().chain(b))
+                .copied()
+                .collect();
+        }
+        if part.offset != 0.0 {
+            values.iter_mut().for_each(|value| *value += part.offset);
+        }
+        sink.write_all(&kind.encode(&values))?;
+    }
+    Ok(())
+}

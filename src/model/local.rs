@@ -1,0 +1,335 @@
+//! Finds a model's files, checks that they are whole, and reads what their headers say.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use safetensors::SafeTensors;
+use serde::{Deserialize, Serialize};
+
+use super::{Config, Quant};
+use crate::error::{Error, IoContext, Result};
+use crate::files;
+use crate::native::gguf::Header;
+use crate::native::system;
+use crate::record::{Format, ModelFacts};
+use crate::units::{Bytes, Tokens};
+
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+/// The files beside safetensors that belong to the model.
+pub(super) const COMPANIONS: [&str; 5] =
+    [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, SHARD_INDEX];
+/// Marks random weights, in GGUF metadata and in config.json.
+pub(super) const SYNTHETIC: &str = "llm_dyno.synthetic";
+pub(super) const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/";
+/// Multimodal checkpoints keep the language model's tensors under this.
+const TEXT_PREFIX: &str = "language_model.";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelFiles {
+    pub format: Format,
+    /// Every shard, in order.
+    pub weights: Vec<PathBuf>,
+}
+
+/// A tensor within one file.
+#[derive(Clone, Debug)]
+pub(super) struct StoredTensor {
+    pub name: String,
+    pub kind: String,
+    /// The row length first.
+    pub shape: Vec<u64>,
+    pub bytes: Range<u64>,
+}
+
+/// The names of all shards, given that of one: `x-00002-of-00003.gguf`.
+pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    let (numbered, count) = stem.rsplit_once("-of-")?;
+    let (base, number) = numbered.rsplit_once('-')?;
+    let width = number.len();
+    let shards = 1..=count.parse::<u16>().ok()?;
+    let is_shard = width >= 5 && shards.contains(&number.parse().ok()?);
+    is_shard.then(|| {
+        shards.map(|shard| format!("{base}-{shard:0width$}-of-{count}.{extension}")).collect()
+    })
+}
+
+/// Tells the format from the first bytes, and names what people get in a model's place.
+pub(super) fn sniff(path: &Path) -> Result<Format> {
+    if !path.metadata().cannot("read", path)?.is_file() {
+        return Err(Error::bad_file(path, "not a regular file"));
+    }
+    let mut start = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(256).read_to_end(&mut start))
+        .cannot("read", path)?;
+    let text = encoding_rs::UTF_8.decode(&start).0;
+    let problem = match start.as_slice() {
+        [b'G', b'G', b'U', b'F', ..] => return Ok(Format::Gguf),
+        // The length of a JSON header, then the header.
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return Ok(Format::Safetensors),
+        [] => "the file is empty",
+        _ if text.starts_with(LFS_POINTER) => {
+            "this is a Git LFS pointer, not the model; run `git lfs pull`"
+        }
+        _ if text.trim_start().starts_with('<') => {
+            "this is an HTML page, not a model; download the file itself"
+        }
+        _ => "neither a GGUF nor a safetensors file",
+    };
+    Err(Error::bad_file(path, problem))
+}
+
+/// The tensors that a file's header lists.
+pub(super) fn tensors_in(path: &Path) -> Result<Vec<StoredTensor>> {
+    match sniff(path)? {
+        Format::Gguf => Ok(gguf_tensors(&Header::read(path)?)),
+        Format::Safetensors => {
+            let (header, list) =
+                SafeTensors::read_metadata(&system::map(path)?).map_err(|cause| {
+                    Error::bad_file(path, format!("the file is truncated or damaged ({cause})"))
+                })?;
+            let at = |offset: usize| (8 + header + offset) as u64;
+            let tensors = list.tensors().into_iter().map(|(name, tensor)| StoredTensor {
+                name,
+                kind: tensor.dtype.to_string().to_lowercase(),
+                shape: tensor.shape.iter().rev().map(|&length| length as u64).collect(),
+                bytes: at(tensor.data_offsets.0)..at(tensor.data_offsets.1),
+            });
+            let mut tensors: Vec<_> = tensors.collect();
+            tensors.sort_by_key(|tensor| tensor.bytes.start);
+            Ok(tensors)
+        }
+    }
+}
+
+fn gguf_tensors(header: &Header) -> Vec<StoredTensor> {
+    let tensors = header.tensors().into_iter();
+    tensors
+        .map(|(tensor, bytes)| StoredTensor {
+            name: tensor.name,
+            kind: tensor.kind.to_string(),
+            shape: tensor.shape,
+            bytes,
+        })
+        .collect()
+}
+
+impl ModelFiles {
+    /// `path` is any shard of a model, or the folder of one.
+    pub fn find(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return Self::in_folder(path);
+        }
+        let format = sniff(path)?;
+        match shard_names(&files::name_of(path)) {
+            Some(names) => Self::of_shards(
+                format,
+                names.iter().map(|name| path.with_file_name(name)).collect(),
+            ),
+            None => Ok(Self { format, weights: vec![path.to_owned()] }),
+        }
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, PathBuf>,
+        }
+        if folder.join(SINGLE_FILE).exists() {
+            return Self::find(&folder.join(SINGLE_FILE));
+        }
+        if folder.join(SHARD_INDEX).exists() {
+            let index: Index = files::read_json(&folder.join(SHARD_INDEX))?;
+            let shards: BTreeSet<_> =
+                index.weight_map.values().map(|name| folder.join(name)).collect();
+            if !shards.is_empty() {
+                return Self::of_shards(Format::Safetensors, shards.into_iter().collect());
+            }
+        }
+        let entries = folder.read_dir().cannot("list", folder)?.flatten();
+        let names = entries.map(|entry| files::name_of(&entry.path()));
+        let models: BTreeSet<String> = names
+            .filter(|name| {
+                !name.starts_with('.')
+                    && (name.ends_with(".gguf") || name.ends_with(".safetensors"))
+            })
+            .map(|name| shard_names(&name).map_or(name, |mut shards| shards.swap_remove(0)))
+            .collect();
+        match Vec::from_iter(models).as_slice() {
+            [] => Err(Error::bad_file(folder, "the folder holds no GGUF or safetensors file")),
+            [only] => Self::find(&folder.join(only)),
+            several => Err(Error::bad_file(
+                folder,
+                format!("name one of its models: {}", several.join(", ")),
+            )),
+        }
+    }
+
+    fn of_shards(format: Format, weights: Vec<PathBuf>) -> Result<Self> {
+        for (index, shard) in weights.iter().enumerate() {
+            if !shard.exists() {
+                return Err(Error::bad_file(
+                    shard,
+                    format!("shard {} of {} is missing", index + 1, weights.len()),
+                ));
+            }
+            if sniff(shard)? != format {
+                return Err(Error::bad_file(
+                    shard,
+                    "this shard is in another format than the rest",
+                ));
+            }
+        }
+        Ok(Self { format, weights })
+    }
+
+    /// The file that stands for the model in messages.
+    pub fn path(&self) -> &Path {
+        &self.weights[0]
+    }
+
+    pub(super) fn beside(&self, name: &str) -> PathBuf {
+        self.path().with_file_name(name)
+    }
+
+    pub fn tokenizer(&self) -> PathBuf {
+        self.beside(TOKENIZER)
+    }
+
+    /// The weights, then the config and tokenizer where those are files of their own.
+    pub fn all(&self) -> Vec<PathBuf> {
+        let companions = COMPANIONS.iter().map(|name| self.beside(name));
+        let companions =
+            companions.filter(|path| self.format == Format::Safetensors && path.exists());
+        self.weights.iter().cloned().chain(companions).collect()
+    }
+
+    /// The config of safetensors that hold plain floats.
+    pub fn config(&self) -> Result<Config> {
+        let config = Config::read(&self.beside(CONFIG))?;
+        if config.get("quantization_config").is_some() {
+            return Err(config.problem(
+                "quantized safetensors run on neither engine; use a GGUF or the original weights",
+            ));
+        }
+        Ok(config)
+    }
+
+    /// The language model's safetensors with their shard's index, and the prefix cut from their names.
+    pub(super) fn text_tensors(&self) -> Result<(Vec<(usize, StoredTensor)>, &'static str)> {
+        let mut tensors = Vec::new();
+        for (shard, path) in self.weights.iter().enumerate() {
+            tensors.extend(tensors_in(path)?.into_iter().map(|tensor| (shard, tensor)));
+        }
+        let is_multimodal = tensors.iter().any(|(_, tensor)| tensor.name.starts_with(TEXT_PREFIX));
+        let prefix = if is_multimodal { TEXT_PREFIX } else { "" };
+        tensors.retain_mut(|(_, tensor)| {
+            let cut = tensor.name.strip_prefix(prefix).map(str::to_owned);
+            cut.map(|name| tensor.name = name).is_some()
+        });
+        Ok((tensors, prefix))
+    }
+
+    /// Checks the safetensors against the config, and returns the prefix of their names.
+    pub fn check_tensors(&self, config: &Config) -> Result<&'static str> {
+        super::convert::locate(&super::blueprint::Blueprint::of(config)?, self)?;
+        Ok(self.text_tensors()?.1)
+    }
+
+    pub fn facts(&self) -> Result<ModelFacts> {
+        let (mut facts, tensors) = match self.format {
+            Format::Gguf => self.gguf_facts()?,
+            Format::Safetensors => self.safetensors_facts()?,
+        };
+        for tensor in &tensors {
+            facts.n_params += tensor.shape.iter().product::<u64>();
+            *facts.tensor_types.entry(tensor.kind.clone()).or_default() +=
+                Bytes(tensor.bytes.end - tensor.bytes.start);
+        }
+        let commonest = facts.tensor_types.iter().max_by_key(|(_, bytes)| **bytes);
+        let (commonest, _) =
+            commonest.ok_or_else(|| Error::bad_file(self.path(), "the file holds no tensors"))?;
+        if facts.quant.is_empty() {
+            facts.quant = commonest.to_uppercase();
+        }
+        Ok(facts)
+    }
+
+    fn gguf_facts(&self) -> Result<(ModelFacts, Vec<StoredTensor>)> {
+        let headers =
+            self.weights.iter().map(|path| Header::read(path)).collect::<Result<Vec<_>>>()?;
+        let mut tensors = Vec::new();
+        for (index, (path, header)) in self.weights.iter().zip(&headers).enumerate() {
+            let number = header.number("split.no").unwrap_or(0);
+            let count = header.number("split.count").unwrap_or(1).max(1);
+            if (number, count) != (index as u64, headers.len() as u64) {
+                let place = format!("{:05}-of-{count:05}", number + 1);
+                return Err(Error::bad_file(
+                    path,
+                    format!("this is shard {place}, so its name must end in -{place}.gguf"),
+                ));
+            }
+            let own = gguf_tensors(header);
+            let (needed, size) = (
+                own.iter().map(|tensor| tensor.bytes.end).max().unwrap_or(0),
+                files::size(path)?.0,
+            );
+            if size < needed {
+                return Err(Error::bad_file(
+                    path,
+                    format!("the file is truncated: it has {size} of {needed} bytes"),
+                ));
+            }
+            tensors.extend(own);
+        }
+        let header = &headers[0];
+        let architecture = header.text("general.architecture");
+        let architecture = architecture
+            .ok_or_else(|| Error::bad_file(self.path(), "the file names no architecture"))?;
+        let own = |key: &str| header.number(&format!("{architecture}.{key}"));
+        let quant = header.number("general.file_type").and_then(Quant::of_file_type);
+        let facts = ModelFacts {
+            format: self.format,
+            quant: quant.map(String::from).unwrap_or_default(),
+            n_params: 0,
+            tensor_types: BTreeMap::new(),
+            trained_context: own("context_length")
+                .and_then(|length| length.try_into().ok())
+                .map(Tokens),
+            has_experts: own("expert_count") > Some(1),
+            synthetic: header.number(SYNTHETIC) == Some(1),
+            architecture,
+        };
+        Ok((facts, tensors))
+    }
+
+    fn safetensors_facts(&self) -> Result<(ModelFacts, Vec<StoredTensor>)> {
+        let mut tensors: Vec<_> =
+            self.text_tensors()?.0.into_iter().map(|(_, tensor)| tensor).collect();
+        let config = self.config()?;
+        // Some checkpoints store a tied head a second time, and no engine reads it.
+        tensors.retain(|tensor| {
+            !(config.flag("tie_word_embeddings") && tensor.name == "lm_head.weight")
+        });
+        let facts = ModelFacts {
+            format: self.format,
+            architecture: config.family().to_owned(),
+            quant: String::new(),
+            n_params: 0,
+            tensor_types: BTreeMap::new(),
+            trained_context: config.size("max_position_embeddings").ok().map(Tokens),
+            has_experts: config.get("num_experts_per_tok").is_some(),
+            synthetic: config.flag(SYNTHETIC),
+        };
+        Ok((facts, tensors))
+    }
+}

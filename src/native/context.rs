@@ -1,0 +1,373 @@
+//! A llama.cpp context: a cache, compute buffers and threads on top of a model.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::rc::Rc;
+
+use super::log::{self, Log};
+use super::model::{Allocation, Model};
+use super::tensor::TensorType;
+use super::{owned, sys};
+use crate::error::{Error, Result};
+use crate::record::{CPU, CacheType, Settings, Switch};
+use crate::units::{Bytes, Tokens};
+
+/// llama.cpp rounds each sequence's cache, and the span that attention reads, up to this.
+pub const CACHE_STEP: u32 = 256;
+
+/// Which part of a sequence's cache a saved state holds.
+#[derive(Clone, Copy, Debug)]
+pub enum StatePart {
+    Whole,
+    /// Recurrent state and sliding windows: what removing tokens cannot bring back.
+    Overwritten,
+}
+
+impl StatePart {
+    fn flags(self) -> u32 {
+        match self {
+            Self::Whole => 0,
+            Self::Overwritten => 1, // LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        }
+    }
+}
+
+/// The bytes in one type of buffer.
+#[derive(Debug)]
+pub struct BufferUse {
+    pub device: String,
+    pub is_repacked: bool,
+    pub model: Bytes,
+    /// KV cache and recurrent state together.
+    pub cache: Bytes,
+    pub compute: Bytes,
+}
+
+pub struct Context {
+    raw: *mut sys::llama_context,
+    pool: *mut sys::ggml_threadpool,
+    model: Rc<Model>,
+    batch: Batch,
+    every_token_is_output: bool,
+    creation_log: Log,
+}
+
+/// The arrays of a `llama_batch`, allocated once.
+struct Batch {
+    tokens: Vec<i32>,
+    positions: Vec<i32>,
+    sequence_counts: Vec<i32>,
+    sequences: Vec<*mut i32>,
+    outputs: Vec<i8>,
+    sequence_ids: Vec<i32>,
+}
+
+/// One token of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub token: u32,
+    pub sequence: u32,
+    pub position: Tokens,
+    pub wants_logits: bool,
+}
+
+pub(super) fn params(settings: &Settings, capacity: Tokens) -> Result<sys::llama_context_params> {
+    let cache_type = |kind: CacheType| kind.to_string().parse::<TensorType>();
+    // llama.cpp divides n_ctx among the sequences, rounding down, before it pads their shares.
+    let n_ctx = capacity.0.checked_mul(settings.n_parallel).filter(|&total| total < 1 << 30);
+    Ok(sys::llama_context_params {
+        n_ctx: n_ctx.ok_or_else(|| {
+            Error::Unsupported("a context must be under 2^30 tokens in all".into())
+        })?,
+        n_batch: settings.n_batch.0,
+        n_ubatch: settings.n_ubatch.0,
+        n_seq_max: settings.n_parallel,
+        n_threads: settings.n_threads as i32,
+        n_threads_batch: settings.n_threads as i32,
+        type_k: cache_type(settings.cache_types().0)?.raw(),
+        type_v: cache_type(settings.cache_types().1)?.raw(),
+        flash_attn_type: match settings.flash_attn {
+            Switch::On => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
+            Switch::Off => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            Switch::Auto => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
+        },
+        embeddings: settings.embeddings,
+        offload_kqv: !settings.no_kv_offload,
+        op_offload: !settings.no_op_offload,
+        // The library's default is a full-size window cache, which none of llama.cpp's tools use.
+        swa_full: false,
+        kv_unified: false,
+        // SAFETY: returns plain data.
+        ..unsafe { sys::llama_context_default_params() }
+    })
+}
+
+fn thread_pool(settings: &Settings) -> Result<*mut sys::ggml_threadpool> {
+    let scheduling = &settings.scheduling;
+    // SAFETY: returns plain data.
+    let mut params = unsafe { sys::ggml_threadpool_params_default(settings.n_threads as i32) };
+    let limit = params.cpumask.len();
+    if settings.n_threads as usize > limit || scheduling.cpus.iter().any(|&cpu| cpu >= limit) {
+        return Err(Error::Unsupported(format!(
+            "llama.cpp handles at most {limit} threads and CPUs"
+        )));
+    }
+    for &cpu in &scheduling.cpus {
+        params.cpumask[cpu] = true;
+    }
+    params.strict_cpu = scheduling.cpu_strict;
+    params.poll = scheduling.poll;
+    params.prio = scheduling.priority;
+    // SAFETY: the parameters are within its limits, and it copies them.
+    let pool = unsafe { sys::ggml_threadpool_new(&mut params) };
+    if pool.is_null() {
+        return Err(Error::Engine("llama.cpp could not start its threads".into()));
+    }
+    Ok(pool)
+}
+
+impl Context {
+    /// `capacity` is in tokens per sequence.
+    pub fn new(model: Rc<Model>, settings: &Settings, capacity: Tokens) -> Result<Self> {
+        let params = params(settings, capacity)?;
+        // SAFETY: the context keeps the model alive.
+        let (raw, creation_log) =
+            log::capture(|| unsafe { sys::llama_init_from_model(model.raw(), params) });
+        if raw.is_null() {
+            return Err(Error::Engine(creation_log.reason()));
+        }
+        // SAFETY: the context is alive.
+        let size = unsafe { sys::llama_n_batch(raw) } as usize;
+        let batch = Batch {
+            tokens: vec![0; size],
+            positions: vec![0; size],
+            sequence_counts: vec![1; size],
+            sequences: vec![ptr::null_mut(); size],
+            outputs: vec![0; size],
+            sequence_ids: (0..settings.n_parallel as i32).collect(),
+        };
+        let every_token_is_output = settings.embeddings;
+        let mut context =
+            Self { raw, pool: ptr::null_mut(), model, batch, every_token_is_output, creation_log };
+        if context.model.allocation() == Allocation::Real {
+            context.pool = thread_pool(settings)?;
+            // SAFETY: the pool is freed after the context.
+            unsafe { sys::llama_attach_threadpool(raw, context.pool, ptr::null_mut()) };
+        }
+        Ok(context)
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub fn shared_model(&self) -> Rc<Model> {
+        self.model.clone()
+    }
+
+    pub fn creation_log(&self) -> &str {
+        &self.creation_log.text
+    }
+
+    /// Tokens per sequence.
+    pub fn capacity(&self) -> Tokens {
+        // SAFETY: the context is alive, as in each getter below.
+        Tokens(unsafe { sys::llama_n_ctx_seq(self.raw) })
+    }
+
+    pub fn ubatch(&self) -> Tokens {
+        // SAFETY: see `capacity`.
+        Tokens(unsafe { sys::llama_n_ubatch(self.raw) })
+    }
+
+    pub fn threads(&self) -> u32 {
+        // SAFETY: see `capacity`.
+        unsafe { sys::llama_n_threads(self.raw) as u32 }
+    }
+
+    pub fn sequences(&self) -> u32 {
+        self.batch.sequence_ids.len() as u32
+    }
+
+    /// Null for an encoder, which the `llama_memory_*` functions accept.
+    fn memory(&self) -> sys::llama_memory_t {
+        // SAFETY: see `capacity`.
+        unsafe { sys::llama_get_memory(self.raw) }
+    }
+
+    pub fn has_cache(&self) -> bool {
+        !self.memory().is_null()
+    }
+
+    /// Panics on an id for which llama.cpp would abort.
+    fn sequence_id(&self, sequence: u32) -> i32 {
+        self.batch.sequence_ids[sequence as usize]
+    }
+
+    /// Queues as many entries as one batch holds, and returns how many that were.
+    pub fn decode(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
+        assert_eq!(self.model.allocation(), Allocation::Real, "a dry run has no weights");
+        let batch = &mut self.batch;
+        let mut count = 0;
+        for entry in entries.take(batch.tokens.len()) {
+            batch.tokens[count] = entry.token as i32;
+            batch.positions[count] = entry.position.0 as i32;
+            // llama.cpp only reads through this pointer.
+            batch.sequences[count] =
+                ptr::from_ref(&batch.sequence_ids[entry.sequence as usize]).cast_mut();
+            batch.outputs[count] = i8::from(entry.wants_logits || self.every_token_is_output);
+            count += 1;
+        }
+        if count == 0 {
+            return Ok(0);
+        }
+        let raw_batch = sys::llama_batch {
+            n_tokens: count as i32,
+            token: batch.tokens.as_mut_ptr(),
+            embd: ptr::null_mut(),
+            pos: batch.positions.as_mut_ptr(),
+            n_seq_id: batch.sequence_counts.as_mut_ptr(),
+            seq_id: batch.sequences.as_mut_ptr(),
+            logits: batch.outputs.as_mut_ptr(),
+        };
+        // SAFETY: each array holds `count` entries, which is within n_batch.
+        match log::capture(|| unsafe { sys::llama_decode(self.raw, raw_batch) }) {
+            (0, _) => Ok(count),
+            (1, _) => Err(Error::Engine("the cache is full".into())),
+            (_, log) => Err(Error::Engine(log.reason())),
+        }
+    }
+
+    pub fn synchronize(&mut self) {
+        // SAFETY: see `capacity`.
+        unsafe { sys::llama_synchronize(self.raw) }
+    }
+
+    /// The logits of the last token, or for an encoder its embedding.
+    pub fn last_output(&mut self) -> Option<&[f32]> {
+        // SAFETY: a non-null row has the length that llama.h gives, and lasts until the next
+        // decode, which the borrow rules out.
+        unsafe {
+            let (row, length) = if self.has_cache() {
+                (sys::llama_get_logits_ith(self.raw, -1), self.model.vocabulary_size() as usize)
+            } else {
+                let row = match sys::llama_get_embeddings_seq(self.raw, 0) {
+                    pooled if pooled.is_null() => sys::llama_get_embeddings_ith(self.raw, -1),
+                    pooled => pooled,
+                };
+                let ranks = sys::llama_pooling_type(self.raw) == sys::LLAMA_POOLING_TYPE_RANK;
+                (
+                    row,
+                    if ranks { 1 } else { sys::llama_model_n_embd_out(self.model.raw()) as usize },
+                )
+            };
+            (!row.is_null()).then(|| std::slice::from_raw_parts(row, length))
+        }
+    }
+
+    /// The position after the last one that the cache holds.
+    pub fn cached(&self, sequence: u32) -> Tokens {
+        // SAFETY: the id is checked.
+        let last =
+            unsafe { sys::llama_memory_seq_pos_max(self.memory(), self.sequence_id(sequence)) };
+        Tokens((last + 1) as u32)
+    }
+
+    /// Forgets every token, without touching the buffers.
+    pub fn clear(&mut self) {
+        // SAFETY: see `memory`.
+        unsafe { sys::llama_memory_clear(self.memory(), false) }
+    }
+
+    pub fn truncate(&mut self, sequence: u32, length: Tokens) -> Result<()> {
+        // SAFETY: the id is checked.
+        let removed = unsafe {
+            sys::llama_memory_seq_rm(self.memory(), self.sequence_id(sequence), length.0 as i32, -1)
+        };
+        removed.then_some(()).ok_or_else(|| {
+            Error::Engine(format!("the cache cannot be cut back to {length} tokens"))
+        })
+    }
+
+    pub fn save(&mut self, sequence: u32, part: StatePart) -> Result<Vec<u8>> {
+        let (id, flags) = (self.sequence_id(sequence), part.flags());
+        // SAFETY: the id is checked, and it writes at most `len` bytes.
+        let (state, log) = log::capture(|| unsafe {
+            let mut state = vec![0; sys::llama_state_seq_get_size_ext(self.raw, id, flags)];
+            let written = sys::llama_state_seq_get_data_ext(
+                self.raw,
+                state.as_mut_ptr(),
+                state.len(),
+                id,
+                flags,
+            );
+            (written == state.len() && written > 0).then_some(state)
+        });
+        state.ok_or_else(|| Error::Engine(log.reason()))
+    }
+
+    pub fn restore(&mut self, sequence: u32, part: StatePart, state: &[u8]) -> Result<()> {
+        let id = self.sequence_id(sequence);
+        // SAFETY: the id is checked, and it reads at most `len` bytes.
+        let (read, log) = log::capture(|| unsafe {
+            sys::llama_state_seq_set_data_ext(
+                self.raw,
+                state.as_ptr(),
+                state.len(),
+                id,
+                part.flags(),
+            )
+        });
+        (read == state.len()).then_some(()).ok_or_else(|| Error::Engine(log.reason()))
+    }
+
+    /// The engine's own account of the model's and this context's buffers.
+    pub fn buffers(&self) -> Vec<BufferUse> {
+        type Each =
+            unsafe extern "C" fn(*mut c_void, sys::ggml_backend_buffer_type_t, usize, usize, usize);
+        unsafe extern "C" {
+            fn dyno_memory_breakdown(
+                context: *const sys::llama_context,
+                each: Each,
+                user: *mut c_void,
+            );
+        }
+        unsafe extern "C" fn collect(
+            list: *mut c_void,
+            buffer_type: sys::ggml_backend_buffer_type_t,
+            model: usize,
+            cache: usize,
+            compute: usize,
+        ) {
+            // SAFETY: `list` is the vector below; buffer types and devices are never freed.
+            unsafe {
+                let is_host = sys::ggml_backend_buft_is_host(buffer_type);
+                let device = match sys::ggml_backend_buft_get_device(buffer_type) {
+                    device if is_host || device.is_null() => CPU.to_owned(),
+                    device => owned(sys::ggml_backend_dev_name(device)),
+                };
+                (*list.cast::<Vec<BufferUse>>()).push(BufferUse {
+                    is_repacked: device == CPU && !is_host,
+                    device,
+                    model: Bytes(model as u64),
+                    cache: Bytes(cache as u64),
+                    compute: Bytes(compute as u64),
+                });
+            }
+        }
+        let mut list: Vec<BufferUse> = Vec::new();
+        // SAFETY: the shim calls `collect` only before it returns.
+        unsafe { dyno_memory_breakdown(self.raw, collect, (&raw mut list).cast()) };
+        list
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: both are ours alone, and freeing a null pool does nothing.
+        unsafe {
+            sys::llama_free(self.raw);
+            sys::ggml_threadpool_free(self.pool);
+        }
+    }
+}

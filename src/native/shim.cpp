@@ -1,0 +1,45 @@
+// C entry points for the parts of llama.cpp's src/llama-ext.h that we need. That header is not
+// installed, so its declarations are repeated here for the exact version that Cargo.toml pins.
+#include <exception>
+#include <map>
+
+#include "llama.h"
+
+struct llama_memory_breakdown_data { size_t model, context, compute; };
+std::map<ggml_backend_buffer_type_t, llama_memory_breakdown_data> llama_get_memory_breakdown(const llama_context *);
+
+struct llama_quant_model_desc {
+    const char * architecture;
+    uint32_t n_embd, n_ff, n_layer, n_head, n_head_kv, n_expert, n_embd_head_k, n_embd_head_v;
+};
+struct quantize_state_impl;
+llama_model * llama_quant_model_from_metadata(const llama_quant_model_desc *);
+quantize_state_impl * llama_quant_init(const llama_model *, const llama_model_quantize_params *);
+void llama_quant_compute_types(quantize_state_impl *, llama_ftype, ggml_tensor **, ggml_type *, size_t);
+void llama_quant_free(quantize_state_impl *);
+
+extern "C" void dyno_memory_breakdown(
+        const llama_context * context,
+        void (*each)(void *, ggml_backend_buffer_type_t, size_t, size_t, size_t), void * user) {
+    for (const auto & [buffer_type, bytes] : llama_get_memory_breakdown(context)) {
+        each(user, buffer_type, bytes.model, bytes.context, bytes.compute);
+    }
+}
+
+// An exception must not unwind into Rust, so it becomes a message for `fail`.
+extern "C" void dyno_quant_types(
+        const llama_quant_model_desc * shape, llama_ftype ftype, ggml_tensor ** tensors, ggml_type * types, size_t count,
+        void (*fail)(void *, const char *), void * user) {
+    const llama_model_quantize_params params = llama_model_quantize_default_params();
+    llama_model * model = nullptr;
+    quantize_state_impl * state = nullptr;
+    try {
+        model = llama_quant_model_from_metadata(shape);
+        state = llama_quant_init(model, &params);
+        llama_quant_compute_types(state, ftype, tensors, types, count);
+    } catch (const std::exception & error) {
+        fail(user, error.what());
+    }
+    llama_quant_free(state);
+    llama_model_free(model);
+}

@@ -1,0 +1,93 @@
+//! The calls to the operating system that have no safe form.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use memmap2::{Mmap, MmapMut};
+
+use crate::error::{Error, IoContext, Result};
+use crate::units::Bytes;
+
+/// Maps a model file. As in the engines, shrinking the file meanwhile ends the process.
+pub fn map(path: &Path) -> Result<Mmap> {
+    let file = File::open(path).cannot("read", path)?;
+    // SAFETY: we never write to a model that exists; we replace it, which leaves a map intact.
+    unsafe { Mmap::map(&file) }.cannot("read", path)
+}
+
+pub fn map_safetensors(shards: &[PathBuf]) -> candle_core::Result<candle_nn::VarBuilder<'static>> {
+    // SAFETY: see `map`.
+    unsafe {
+        candle_nn::VarBuilder::from_mmaped_safetensors(
+            shards,
+            candle_core::DType::F32,
+            &candle_core::Device::Cpu,
+        )
+    }
+}
+
+/// A large buffer. With a `spill` folder, the system may write it out to a nameless file there.
+pub fn scratch_memory(size: Bytes, spill: Option<&Path>) -> Result<MmapMut> {
+    let Some(folder) = spill else {
+        let memory = MmapMut::map_anon(size.0 as usize)
+            .map_err(|cause| Error::Engine(format!("cannot allocate {size}: {cause}")))?;
+        // Only a hint: large pages make the first touch cheaper.
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::HugePage);
+        return Ok(memory);
+    };
+    std::fs::create_dir_all(folder).cannot("create the folder", folder)?;
+    crate::files::require_space(folder, size)?;
+    let file = tempfile::tempfile_in(folder).cannot("write to the folder", folder)?;
+    file.set_len(size.0).cannot("write to the folder", folder)?;
+    // SAFETY: nothing else can open a nameless file.
+    unsafe { MmapMut::map_mut(&file) }.cannot("write to the folder", folder)
+}
+
+/// Sets a variable that a library reads only from the environment.
+pub fn set_variable(name: &str, value: &str) {
+    if std::env::var(name).as_deref() != Ok(value) {
+        // SAFETY: Rust's own readers take a lock. C code reads the environment while it loads a
+        // model or resolves a name, which we do on the calling thread or have finished.
+        unsafe { std::env::set_var(name, value) }
+    }
+}
+
+/// Sets the priority of this process as llama-bench does, from -1 (low) to 3 (real time).
+pub fn set_priority(priority: i32) -> Result<()> {
+    if priority == 0 {
+        return Ok(());
+    }
+    let refused =
+        |cause: String| Error::Unsupported(format!("cannot set priority {priority}: {cause}"));
+    #[cfg(unix)]
+    {
+        let nice = match priority {
+            ..=0 => 5,
+            1 => -5,
+            2 => -10,
+            _ => -20,
+        };
+        // SAFETY: takes plain numbers.
+        match unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) } {
+            0 => Ok(()),
+            _ => Err(refused(std::io::Error::last_os_error().to_string())),
+        }
+    }
+    #[cfg(not(unix))]
+    Err(refused("only Unix is supported".into()))
+}
+
+/// The most memory that this process has had resident, where the system tells.
+pub fn peak_resident() -> Option<Bytes> {
+    // Not getrusage: on Linux it starts from the parent's peak.
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(Bytes(peak.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024))
+}
+
+/// Ends the process without running destructors, which another thread may be in the middle of using.
+pub fn exit_now() -> ! {
+    // SAFETY: no preconditions.
+    unsafe { libc::_exit(0) }
+}

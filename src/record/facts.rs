@@ -1,0 +1,153 @@
+//! What a model is, and what an engine really did with it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CacheType, EngineKind, Format};
+use crate::units::{Bytes, Sha256, Tokens};
+
+/// A commit of a hub repository.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub repository: String,
+    pub revision: String,
+}
+
+/// What a model's headers say.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelFacts {
+    pub format: Format,
+    pub architecture: String,
+    /// The quantization that the file declares. `tensor_types` is what it holds.
+    pub quant: String,
+    pub n_params: u64,
+    /// The bytes of weights of each type.
+    pub tensor_types: BTreeMap<String, Bytes>,
+    pub trained_context: Option<Tokens>,
+    pub has_experts: bool,
+    /// Random weights: rates and memory are meaningful, output is not.
+    pub synthetic: bool,
+}
+
+impl ModelFacts {
+    pub fn weight_bytes(&self) -> Bytes {
+        self.tensor_types.values().copied().sum()
+    }
+
+    /// The types that hold at least 1% of the bytes, largest first: `q4_0+q8_0`.
+    pub fn types(&self) -> String {
+        let total = self.weight_bytes().0;
+        let mut types: Vec<_> =
+            self.tensor_types.iter().filter(|(_, bytes)| bytes.0 >= total / 100).collect();
+        types.sort_by_key(|(_, bytes)| std::cmp::Reverse(**bytes));
+        Vec::from_iter(types.into_iter().map(|(name, _)| name.as_str())).join("+")
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        self.weight_bytes().0 as f64 * 8.0 / self.n_params as f64
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelInfo {
+    /// As the user named it.
+    pub name: String,
+    /// Of the weights file. For shards, of their hex digests in order, each followed by a newline.
+    pub sha256: Sha256,
+    pub origin: Option<Origin>,
+    #[serde(flatten)]
+    pub facts: ModelFacts,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EngineBuild {
+    pub engine: EngineKind,
+    pub version: String,
+    /// The instruction sets and options that were compiled in.
+    pub instructions: Vec<String>,
+}
+
+/// The settings as the engine resolved them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Effective {
+    /// The engine's own name for the model, where it has one.
+    pub description: Option<String>,
+    /// Tokens per sequence that the cache holds at most, where it is allocated ahead.
+    pub n_ctx: Option<Tokens>,
+    /// The most tokens computed at once; `None` is a whole prompt.
+    pub n_ubatch: Option<Tokens>,
+    pub n_threads: u32,
+    pub flash_attn: bool,
+    pub type_k: CacheType,
+    pub type_v: CacheType,
+    /// The type of the activations.
+    pub compute_type: String,
+    /// Layers on each device. The output head counts as one.
+    pub layers: BTreeMap<String, u32>,
+    /// The descriptions of the GPUs among those devices.
+    pub gpus: Vec<String>,
+    /// Context beyond which this engine does not compute the model as it was trained.
+    pub ignored_window: Option<Tokens>,
+}
+
+/// The name of main memory, and of the processor, among devices.
+pub const CPU: &str = "CPU";
+
+impl Effective {
+    pub fn gpu_layers(&self) -> u32 {
+        let on_gpus = self.layers.iter().filter(|(device, _)| *device != CPU);
+        on_gpus.map(|(_, layers)| layers).sum()
+    }
+}
+
+/// Bytes on one device. `None` is unmeasured.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceMemory {
+    pub device: String,
+    pub weights_bytes: Option<Bytes>,
+    /// Weights laid out again for the CPU's kernels, so that two copies can be resident.
+    /// Each weight counts once in `weights_bytes`.
+    pub repacked_bytes: Option<Bytes>,
+    pub kv_bytes: Option<Bytes>,
+    pub recurrent_bytes: Option<Bytes>,
+    pub compute_bytes: Option<Bytes>,
+}
+
+impl DeviceMemory {
+    pub fn cache(&self) -> Bytes {
+        self.kv_bytes.into_iter().chain(self.recurrent_bytes).sum()
+    }
+
+    /// What a context adds to the weights.
+    pub fn context(&self) -> Bytes {
+        self.cache() + self.compute_bytes.unwrap_or_default()
+    }
+
+    pub fn total(&self) -> Bytes {
+        self.context() + self.weights_bytes.unwrap_or_default()
+    }
+}
+
+/// The memory of one context size, over all its sequences.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    /// Tokens per sequence, after the engine's rounding.
+    pub n_ctx: Tokens,
+    pub devices: Vec<DeviceMemory>,
+}
+
+impl Memory {
+    /// One kind of memory over all devices.
+    pub fn sum(&self, kind: impl Fn(&DeviceMemory) -> Option<Bytes>) -> Option<Bytes> {
+        self.devices.iter().map(kind).sum()
+    }
+
+    pub fn kv_bytes(&self) -> Option<Bytes> {
+        self.sum(|device| device.kv_bytes)
+    }
+
+    pub fn total(&self) -> Bytes {
+        self.devices.iter().map(DeviceMemory::total).sum()
+    }
+}

@@ -1,0 +1,111 @@
+//! The stored result: raw samples, and everything needed to judge and repeat them.
+
+mod facts;
+mod machine;
+mod redact;
+mod row;
+mod settings;
+mod store;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub use facts::*;
+pub use machine::{HostMemory, Machine, default_threads};
+pub use redact::Redactor;
+pub use row::*;
+pub use settings::*;
+pub use store::RecordFile;
+
+use crate::units::{Bytes, Tokens};
+
+const FORMAT: &str = "llm-dyno-record";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: String,
+    pub version: u32,
+    pub created: Timestamp,
+    pub dyno_version: String,
+    /// The arguments that were given, without secrets and personal names.
+    pub command: Vec<String>,
+    pub machine: Machine,
+    pub builds: Vec<EngineBuild>,
+    pub models: Vec<ModelInfo>,
+    pub sampling: Option<Sampling>,
+    /// The rows of `bench`.
+    pub rows: Vec<Row>,
+    pub drift: Vec<DriftProbe>,
+    /// The rows of `memory`.
+    pub memory: Vec<MemoryRow>,
+}
+
+/// A row that was sampled again after everything that followed it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DriftProbe {
+    pub row: usize,
+    pub pass: Pass,
+}
+
+/// What one context size costs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryRow {
+    pub model: usize,
+    pub settings: Settings,
+    /// The tokens per sequence that were asked for.
+    pub n_ctx: Tokens,
+    /// Set on the row that gives the largest context within this budget.
+    pub budget_bytes: Option<Bytes>,
+    pub status: Status,
+    pub memory: Option<Memory>,
+    /// The peak of a process that really allocated and used this context.
+    pub resident_bytes: Option<Bytes>,
+}
+
+impl Record {
+    pub fn new(command: &[String], builds: Vec<EngineBuild>, mut models: Vec<ModelInfo>) -> Self {
+        let redactor = Redactor::for_this_machine();
+        for model in &mut models {
+            model.name = redactor.path(&model.name);
+        }
+        let mut machine = Machine::detect();
+        for value in machine.environment.values_mut() {
+            *value = redactor.text(value);
+        }
+        Self {
+            format: FORMAT.to_owned(),
+            version: VERSION,
+            created: Timestamp::now(),
+            dyno_version: env!("CARGO_PKG_VERSION").to_owned(),
+            command: redactor.command(command),
+            machine,
+            builds,
+            models,
+            sampling: None,
+            rows: Vec::new(),
+            drift: Vec::new(),
+            memory: Vec::new(),
+        }
+    }
+
+    pub fn build_of(&self, engine: EngineKind) -> Option<&EngineBuild> {
+        self.builds.iter().find(|build| build.engine == engine)
+    }
+
+    /// The rate of a probe over that of the row it repeats.
+    pub fn drift_ratio(&self, probe: &DriftProbe) -> Option<f64> {
+        let row = self.rows.get(probe.row)?;
+        Some(row.rate_of(&probe.pass)?.0 / row.estimate(None)?.mean.0)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.rows.iter().all(|row| row.status != Status::Pending)
+    }
+
+    pub fn has_failures(&self) -> bool {
+        let rows = self.rows.iter().map(|row| &row.status);
+        let mut all = rows.chain(self.memory.iter().map(|row| &row.status));
+        all.any(|status| matches!(status, Status::Failed(_)))
+    }
+}

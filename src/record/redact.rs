@@ -1,0 +1,131 @@
+//! Keeps tokens, user names and host names out of records, so that they can be published.
+
+use regex::{Captures, Regex};
+
+use super::Settings;
+
+/// Flags whose value is left out, as they are spelled after `llm-dyno` has normalized them.
+const PRIVATE_FLAGS: [&str; 2] = ["--hf-token", "--rpc"];
+
+pub struct Redactor {
+    home: Option<String>,
+    names: Vec<(Regex, &'static str)>,
+}
+
+impl Redactor {
+    pub fn for_this_machine() -> Self {
+        let home = dirs::home_dir();
+        let variables = ["USER", "USERNAME", "LOGNAME", "SUDO_USER"];
+        let mut users: Vec<String> =
+            variables.iter().filter_map(|name| std::env::var(name).ok()).collect();
+        users.extend(home.as_deref().and_then(|home| Some(home.file_name()?.to_str()?.to_owned())));
+        let home = home.filter(|home| home.parent().is_some());
+        Self::new(
+            home.map(|home| home.to_string_lossy().into_owned()),
+            &users,
+            sysinfo::System::host_name(),
+        )
+    }
+
+    fn new(home: Option<String>, users: &[String], host: Option<String>) -> Self {
+        let hosts =
+            host.iter().flat_map(|host| [host.as_str(), host.split('.').next().unwrap_or(host)]);
+        let names = hosts
+            .map(|host| (host, "HOST"))
+            .chain(users.iter().map(|user| (user.as_str(), "USER")))
+            .filter(|(name, _)| !name.is_empty())
+            .filter_map(|(name, mask)| {
+                let edge = r"[^\p{L}\p{N}]";
+                let word = format!("(^|{edge}){}($|{edge})", regex::escape(name));
+                Some((Regex::new(&word).ok()?, mask))
+            });
+        Self { home, names: names.collect() }
+    }
+
+    /// Shortens the home folder to `~`, and masks the names wherever else they stand as words.
+    pub fn path(&self, path: &str) -> String {
+        let mut path = path.to_owned();
+        if let Some(home) = &self.home {
+            let separator = std::path::MAIN_SEPARATOR;
+            if let Some(rest) = path.strip_prefix(&format!("{home}{separator}")) {
+                path = format!("~{separator}{rest}");
+            }
+        }
+        for (name, mask) in &self.names {
+            // Twice, since two matches can share the character between them.
+            for _ in 0..2 {
+                let masked = |around: &Captures| format!("{}{mask}{}", &around[1], &around[2]);
+                path = name.replace_all(&path, masked).into_owned();
+            }
+        }
+        path
+    }
+
+    /// Redacts the words that look like paths. A user called `llama` must not change `-e llama`.
+    pub fn text(&self, text: &str) -> String {
+        let words = text.split_inclusive(char::is_whitespace);
+        words.map(|word| self.argument(word)).collect()
+    }
+
+    fn argument(&self, argument: &str) -> String {
+        let is_path = argument.contains(['/', '\\']) || argument.contains(".gguf");
+        if is_path { self.path(argument) } else { argument.to_owned() }
+    }
+
+    /// The settings with a placeholder for each RPC server.
+    pub fn settings(settings: &Settings) -> Settings {
+        let mut public = settings.clone();
+        let overrides = public.load.tensor_overrides.iter_mut().map(|(_, buffer_type)| buffer_type);
+        for text in public.load.rpc.iter_mut().chain(overrides) {
+            *text = Self::servers(text, &settings.load.rpc);
+        }
+        public
+    }
+
+    /// Numbers the RPC servers in place of naming them.
+    pub fn servers(text: &str, servers: &[String]) -> String {
+        servers.iter().zip(1..).fold(text.to_owned(), |text, (server, number): (_, u32)| {
+            text.replace(server, &format!("node-{number}"))
+        })
+    }
+
+    pub fn command(&self, arguments: &[String]) -> Vec<String> {
+        let mut kept = Vec::new();
+        let mut arguments = arguments.iter();
+        while let Some(argument) = arguments.next() {
+            let flag = argument.split('=').next().unwrap_or(argument);
+            if !PRIVATE_FLAGS.contains(&flag) {
+                kept.push(self.argument(argument));
+            } else if flag == argument {
+                arguments.next();
+            }
+        }
+        kept
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    fn redactor() -> Redactor {
+        Redactor::new(Some("/home/ada".into()), &["ada".into()], Some("rig.lan".into()))
+    }
+
+    #[test]
+    fn names_leave_paths_but_not_other_words() {
+        assert_eq!(redactor().path("/home/ada/m.gguf"), "~/m.gguf");
+        assert_eq!(
+            redactor().path("/mnt/rig/ada/ada/ada_q4.gguf"),
+            "/mnt/HOST/USER/USER/USER_q4.gguf"
+        );
+        assert_eq!(redactor().path("/home/adam/adapter.gguf"), "/home/adam/adapter.gguf");
+        assert_eq!(redactor().text("the rig cannot read /home/ada/x"), "the rig cannot read ~/x");
+    }
+
+    #[test]
+    fn tokens_leave_commands() {
+        let given = ["bench", "--hf-token", "hf_a", "--hf-token=hf_b", "-m", "/home/ada/m.gguf"];
+        assert_eq!(redactor().command(&given.map(String::from)), ["bench", "-m", "~/m.gguf"]);
+    }
+}

@@ -1,0 +1,144 @@
+//! One case with its raw samples, and the rates that follow from them.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Effective, Fill, Input, Memory, Settings, Test};
+use crate::stats::{self, Margin};
+use crate::units::{Nanos, Rate, Tokens};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    Prefill,
+    Decode,
+}
+
+/// One timed span.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub phase: Phase,
+    /// Per sequence.
+    pub tokens: Tokens,
+    pub time_ns: Nanos,
+    /// When it ended, counted from the record's creation.
+    pub at_ns: Nanos,
+}
+
+/// One run through a test from its depth: the prompt, then the generation in slices.
+pub type Pass = Vec<Sample>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// Not finished. An interrupted row may already hold passes.
+    Pending,
+    Ok,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    /// An index into the record's models.
+    pub model: usize,
+    pub settings: Settings,
+    pub test: Test,
+    pub status: Status,
+    pub started: Option<Timestamp>,
+    pub effective: Option<Effective>,
+    pub input: Option<Input>,
+    pub fill: Option<Fill>,
+    pub memory: Option<Memory>,
+    pub warmup: Vec<Sample>,
+    pub passes: Vec<Pass>,
+}
+
+/// A mean rate over all sequences, with its 95% interval.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimate {
+    pub mean: Rate,
+    /// Absent after a single span.
+    pub margin: Option<Margin>,
+    pub pass_rates: Vec<f64>,
+}
+
+impl Estimate {
+    pub fn interval(&self) -> Option<(Rate, Rate)> {
+        let (low, high) = self.margin?.around(self.mean.0);
+        Some((Rate(low), Rate(high)))
+    }
+}
+
+/// With fewer passes than this, the slices of a generation give the interval.
+const PASSES_FOR_INTERVAL: usize = 3;
+
+impl Row {
+    pub fn new(model: usize, settings: Settings, test: Test) -> Self {
+        Self {
+            model,
+            settings,
+            test,
+            status: Status::Pending,
+            started: None,
+            effective: None,
+            input: None,
+            fill: None,
+            memory: None,
+            warmup: Vec::new(),
+            passes: Vec::new(),
+        }
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        match &self.status {
+            Status::Failed(reason) => Some(reason),
+            _ => None,
+        }
+    }
+
+    /// The passes that count: a failed row's times are not to be trusted.
+    fn trusted_passes(&self) -> &[Pass] {
+        if self.error().is_some() { &[] } else { &self.passes }
+    }
+
+    /// Whether there is anything to show.
+    pub fn has_result(&self) -> bool {
+        self.status != Status::Pending || !self.passes.is_empty()
+    }
+
+    pub fn rate_of<'a>(&self, samples: impl IntoIterator<Item = &'a Sample>) -> Option<Rate> {
+        let spans = samples.into_iter().map(|sample| (sample.tokens, sample.time_ns));
+        let (tokens, time) = spans.reduce(|sum, span| (sum.0 + span.0, sum.1 + span.1))?;
+        Some(Rate::of(tokens, self.settings.n_parallel, time))
+    }
+
+    /// The rate of one phase, or of whole passes.
+    pub fn estimate(&self, phase: Option<Phase>) -> Option<Estimate> {
+        let wanted = |sample: &&Sample| phase.is_none_or(|phase| sample.phase == phase);
+        let passes = self.trusted_passes();
+        let pass_rates: Vec<f64> = passes
+            .iter()
+            .filter_map(|pass| Some(self.rate_of(pass.iter().filter(wanted))?.0))
+            .collect();
+        let samples = || passes.iter().flatten().filter(wanted);
+        let only_decode = samples().all(|sample| sample.phase == Phase::Decode);
+        let margin = if only_decode && pass_rates.len() < PASSES_FOR_INTERVAL {
+            let slices = samples().filter_map(|slice| Some(self.rate_of([slice])?.0));
+            Margin::of(&slices.collect::<Vec<_>>())
+        } else {
+            Margin::of(&pass_rates)
+        };
+        Some(Estimate { mean: Rate(stats::mean(&pass_rates)?), margin, pass_rates })
+    }
+
+    /// The tokens that a pass timed: fewer than the test's where a deep generation was shortened.
+    pub fn timed_tokens(&self) -> Option<Tokens> {
+        let pass = self.trusted_passes().first()?;
+        Some(pass.iter().map(|sample| sample.tokens).sum())
+    }
+
+    /// The time spent in passes.
+    pub fn measured_time(&self) -> Nanos {
+        self.passes.iter().flatten().map(|sample| sample.time_ns).sum()
+    }
+}

@@ -1,0 +1,298 @@
+//! What is asked of an engine. Names and defaults are llama-bench's.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::ModelFacts;
+use crate::error::Error;
+use crate::units::{Nanos, Tokens};
+
+/// An enum that has one spelling in flags, records and tables.
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name {
+            $($(#[$note])* #[serde(rename = $text)] $variant),+
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$variant => $text),+ })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err(format!("expected one of {}", [$($text),+].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+choice!(EngineKind { Llama = "llama", Candle = "candle" });
+choice!(Format { Gguf = "gguf", Safetensors = "safetensors" });
+choice!(Switch { On = "on", Off = "off", Auto = "auto" });
+choice!(SplitMode { None = "none", Layer = "layer", Row = "row", Tensor = "tensor" });
+choice!(Numa { Distribute = "distribute", Isolate = "isolate", Numactl = "numactl" });
+choice!(LoadMode {
+    Auto = "auto",
+    None = "none",
+    Mmap = "mmap",
+    Mlock = "mlock",
+    MmapMlock = "mmap+mlock",
+    DirectIo = "dio",
+});
+choice!(CacheType {
+    F32 = "f32",
+    F16 = "f16",
+    Bf16 = "bf16",
+    Q8_0 = "q8_0",
+    Q4_0 = "q4_0",
+    Q4_1 = "q4_1",
+    Q5_0 = "q5_0",
+    Q5_1 = "q5_1",
+    Iq4Nl = "iq4_nl",
+});
+choice!(
+    /// How a cache is brought to a depth.
+    Fill {
+        Computed = "computed",
+        /// A few computed rows, repeated.
+        Fast = "fast",
+    }
+);
+choice!(
+    /// The tokens that are fed.
+    Input { Random = "random", Text = "text" }
+);
+
+/// Settings that shape the loaded weights. All of them are llama.cpp's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoadSettings {
+    /// Negative means all.
+    pub n_gpu_layers: i32,
+    pub n_cpu_moe: u32,
+    pub split_mode: SplitMode,
+    pub main_gpu: u32,
+    /// Device names. `None` takes every GPU; an empty list takes none.
+    pub devices: Option<Vec<String>>,
+    pub tensor_split: Vec<f32>,
+    /// Pairs of a tensor name pattern and a buffer type.
+    pub tensor_overrides: Vec<(String, String)>,
+    pub load_mode: LoadMode,
+    pub lazy_mode: Switch,
+    pub no_host: bool,
+    pub repack: bool,
+    /// Device memory to leave free, in MiB, when llama.cpp chooses the placement. 0 is off.
+    pub fit_target: u32,
+    pub fit_min_ctx: Tokens,
+    pub numa: Option<Numa>,
+    /// `HOST:PORT` of each RPC server.
+    pub rpc: Vec<String>,
+}
+
+impl LoadSettings {
+    pub fn fits_placement(&self) -> bool {
+        self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
+    }
+}
+
+impl Default for LoadSettings {
+    fn default() -> Self {
+        Self {
+            n_gpu_layers: -1,
+            n_cpu_moe: 0,
+            split_mode: SplitMode::Layer,
+            main_gpu: 0,
+            devices: None,
+            tensor_split: Vec::new(),
+            tensor_overrides: Vec::new(),
+            load_mode: LoadMode::Auto,
+            lazy_mode: Switch::Auto,
+            no_host: false,
+            repack: true,
+            fit_target: 0,
+            fit_min_ctx: Tokens::ZERO,
+            numa: None,
+            rpc: Vec::new(),
+        }
+    }
+}
+
+/// Where and how eagerly llama.cpp's threads run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scheduling {
+    /// The CPUs to use; empty leaves that to the system.
+    pub cpus: Vec<usize>,
+    pub cpu_strict: bool,
+    pub poll: u32,
+    /// From -1 (low) to 3 (real time).
+    pub priority: i32,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self { cpus: Vec::new(), cpu_strict: false, poll: 50, priority: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub engine: EngineKind,
+    pub n_threads: u32,
+    pub n_batch: Tokens,
+    pub n_ubatch: Tokens,
+    /// Separate sequences that are fed in one batch.
+    pub n_parallel: u32,
+    /// `None` is the engine's own: f16 on llama.cpp, f32 on candle.
+    pub type_k: Option<CacheType>,
+    pub type_v: Option<CacheType>,
+    pub flash_attn: Switch,
+    pub no_kv_offload: bool,
+    pub no_op_offload: bool,
+    pub embeddings: bool,
+    /// `None` is text for a mixture of experts, whose speed depends on it, and random elsewhere.
+    pub input: Option<Input>,
+    pub load: LoadSettings,
+    pub scheduling: Scheduling,
+}
+
+impl Settings {
+    /// The defaults for `engine` on this machine.
+    pub fn new(engine: EngineKind) -> Self {
+        Self {
+            engine,
+            n_threads: super::machine::default_threads(),
+            n_batch: Tokens(2048),
+            n_ubatch: Tokens(512),
+            n_parallel: 1,
+            type_k: None,
+            type_v: None,
+            flash_attn: Switch::Auto,
+            no_kv_offload: false,
+            no_op_offload: false,
+            embeddings: false,
+            input: None,
+            load: LoadSettings::default(),
+            scheduling: Scheduling::default(),
+        }
+    }
+
+    /// The types of K and V, with the engine's own where none was asked for.
+    pub fn cache_types(&self) -> (CacheType, CacheType) {
+        let own = if self.engine == EngineKind::Llama { CacheType::F16 } else { CacheType::F32 };
+        (self.type_k.unwrap_or(own), self.type_v.unwrap_or(own))
+    }
+
+    pub fn input_for(&self, model: &ModelFacts) -> Input {
+        self.input.unwrap_or(if model.has_experts { Input::Text } else { Input::Random })
+    }
+
+    pub fn validate(&self) -> Result<(), Error> {
+        let counts = [
+            ("-t", self.n_threads),
+            ("-b", self.n_batch.0),
+            ("-ub", self.n_ubatch.0),
+            ("-np", self.n_parallel),
+        ];
+        match counts.iter().find(|(_, count)| !(1..=Test::MAX_CONTEXT.0).contains(count)) {
+            Some((flag, count)) => Err(Error::Usage(format!(
+                "{flag} must be from 1 to {}, not {count}",
+                Test::MAX_CONTEXT
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The work of one row, per sequence: a prompt, then generation, on top of a depth.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Test {
+    pub n_prompt: Tokens,
+    pub n_gen: Tokens,
+    pub n_depth: Tokens,
+}
+
+impl Test {
+    /// The most tokens in a sequence.
+    pub const MAX_CONTEXT: Tokens = Tokens(1 << 24);
+
+    pub fn prefill(tokens: u32) -> Self {
+        Self { n_prompt: Tokens(tokens), ..Self::default() }
+    }
+
+    pub fn decode(tokens: u32) -> Self {
+        Self { n_gen: Tokens(tokens), ..Self::default() }
+    }
+
+    pub fn at_depth(self, depth: u32) -> Self {
+        Self { n_depth: Tokens(depth), ..self }
+    }
+
+    pub fn validate(&self) -> Result<(), Error> {
+        if self.length() == Tokens::ZERO || self.context() > Self::MAX_CONTEXT {
+            return Err(Error::Usage(format!(
+                "{self}: a test takes from 1 to {} tokens, with its depth",
+                Self::MAX_CONTEXT
+            )));
+        }
+        Ok(())
+    }
+
+    /// The tokens that one pass feeds.
+    pub fn length(&self) -> Tokens {
+        self.n_prompt + self.n_gen
+    }
+
+    /// The context that each sequence needs.
+    pub fn context(&self) -> Tokens {
+        self.n_depth + self.length()
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.n_prompt.0, self.n_gen.0) {
+            (prompt, 0) => write!(f, "pp{prompt}")?,
+            (0, generated) => write!(f, "tg{generated}")?,
+            (prompt, generated) => write!(f, "pp{prompt}+tg{generated}")?,
+        }
+        match self.n_depth.0 {
+            0 => Ok(()),
+            depth => write!(f, " @ d{depth}"),
+        }
+    }
+}
+
+/// How much each row is sampled.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Passes for each row. `None` samples until the interval is tight or the budget is spent.
+    pub repetitions: Option<u32>,
+    /// For each row. `None` is less for each row, the more rows share a cache.
+    pub budget_ns: Option<Nanos>,
+    pub warm_up: bool,
+    /// `None` is a fast fill where that is known to change no rate.
+    pub fill: Option<Fill>,
+    /// A pause before each row starts.
+    pub delay_ns: Nanos,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            repetitions: None,
+            budget_ns: None,
+            warm_up: true,
+            fill: None,
+            delay_ns: Nanos::ZERO,
+        }
+    }
+}

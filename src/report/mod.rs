@@ -1,0 +1,95 @@
+//! Pure functions from results to text.
+
+pub mod bench;
+pub mod memory;
+pub mod models;
+pub mod notes;
+mod table;
+
+pub use table::{Table, plain};
+
+use serde_json::Value;
+
+use crate::formats::{fields, llama_bench};
+use crate::record::{EngineKind, ModelInfo, Row, Settings, Test};
+
+const ABSENT: &str = "-";
+
+fn or_absent(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| ABSENT.to_owned(), |value| value.to_string())
+}
+
+/// The last part of a model's name, unless another model ends the same.
+fn model_label(models: &[ModelInfo], index: usize) -> String {
+    fn short(name: &str) -> &str {
+        name.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or(name)
+    }
+    let model = &models[index];
+    let is_ambiguous = models
+        .iter()
+        .any(|other| other.name != model.name && short(&other.name) == short(&model.name));
+    let name = if is_ambiguous { &model.name } else { short(&model.name) };
+    if model.facts.synthetic { format!("{name} (synthetic)") } else { name.to_owned() }
+}
+
+/// llama-bench's fields that get a column when they are not at their default, by their headings.
+const SETTING_COLUMNS: [(&str, &str); 24] = [
+    ("n_gpu_layers", "ngl"),
+    ("n_cpu_moe", "n_cpu_moe"),
+    ("cpu_mask", "cpu_mask"),
+    ("cpu_strict", "cpu_strict"),
+    ("poll", "poll"),
+    ("n_batch", "n_batch"),
+    ("n_ubatch", "n_ubatch"),
+    ("type_k", "type_k"),
+    ("type_v", "type_v"),
+    ("main_gpu", "main_gpu"),
+    ("split_mode", "sm"),
+    ("no_kv_offload", "nkvo"),
+    ("flash_attn", "fa"),
+    ("devices", "dev"),
+    ("tensor_split", "ts"),
+    ("tensor_buft_overrides", "ot"),
+    ("load_mode", "lm"),
+    ("lazy_mode", "lzm"),
+    ("embeddings", "embd"),
+    ("no_op_offload", "nopo"),
+    ("no_host", "noh"),
+    ("repack", "repack"),
+    ("fit_target", "fitt"),
+    ("fit_min_ctx", "fitc"),
+];
+
+/// Adds a column for each setting that some row was asked to change.
+fn add_settings(table: &mut Table, rows: &[&Row]) {
+    let asked = |settings: &Settings| {
+        fields(llama_bench::settings(&Row::new(0, settings.clone(), Test::default())))
+    };
+    let defaults =
+        [EngineKind::Llama, EngineKind::Candle].map(|engine| asked(&Settings::new(engine)));
+    let all: Vec<_> = rows
+        .iter()
+        .map(|row| {
+            (
+                asked(&row.settings),
+                &defaults[row.settings.engine as usize],
+                llama_bench::settings(row),
+            )
+        })
+        .collect();
+    for (field, heading) in SETTING_COLUMNS {
+        if all.iter().any(|(asked, default, _)| asked[field] != default[field]) {
+            table.right(
+                heading,
+                all.iter().map(|(.., resolved)| match &resolved[field] {
+                    Value::String(text) => text.clone(),
+                    Value::Bool(flag) => u8::from(*flag).to_string(),
+                    number => number.to_string(),
+                }),
+            );
+        }
+    }
+    if rows.iter().any(|row| row.settings.n_parallel > 1) {
+        table.right("np", rows.iter().map(|row| row.settings.n_parallel));
+    }
+}

@@ -1,0 +1,71 @@
+//! What a reader must know beside the figures.
+
+use std::collections::BTreeSet;
+
+use super::bench::label;
+use super::model_label;
+use crate::record::{DriftProbe, Fill, Record, Row, Status};
+
+/// Drift below this is within what one pass varies by on a quiet machine.
+const NOTABLE_DRIFT: f64 = 0.05;
+
+/// A line for each failed row.
+pub fn errors(record: &Record) -> Vec<String> {
+    let rows = record
+        .rows
+        .iter()
+        .enumerate()
+        .filter_map(|(index, row)| Some(format!("{}: {}", label(record, index), row.error()?)));
+    let memory = record.memory.iter().filter_map(|row| match &row.status {
+        Status::Failed(reason) => Some(format!(
+            "{} at {} tokens: {reason}",
+            model_label(&record.models, row.model),
+            row.n_ctx
+        )),
+        _ => None,
+    });
+    rows.chain(memory).collect()
+}
+
+pub fn notes(record: &Record) -> Vec<String> {
+    let rows = record.rows.iter().filter(|row| row.estimate(None).is_some());
+    let about_rows: BTreeSet<String> = rows.flat_map(|row| about_row(record, row)).collect();
+    about_rows.into_iter().chain(drift(record)).collect()
+}
+
+fn about_row(record: &Record, row: &Row) -> Vec<String> {
+    let (facts, name) = (&record.models[row.model].facts, model_label(&record.models, row.model));
+    let (context, engine, effective) =
+        (row.test.context(), row.settings.engine, row.effective.as_ref());
+    let is_passed = |limit: &_| context > *limit;
+    let notes = [
+        facts.synthetic.then(|| format!("{name} has random weights: its rates and memory stand for the real model's, its output for nothing")),
+        (row.fill == Some(Fill::Fast)).then(|| "fast fill: depths were filled with copies of a few computed tokens; --fill computed computes them all".to_owned()),
+        facts.trained_context.filter(is_passed).map(|trained| format!("{name} was trained on {trained} tokens; deeper rows time work whose output would be of no use")),
+        (effective.and_then(|effective| effective.ignored_window).filter(is_passed))
+            .map(|window| format!("{engine} ignores the sliding window of {name} when it decodes, and reads past {window} tokens")),
+        (row.timed_tokens().filter(|&timed| timed < row.test.length()))
+            .map(|timed| format!("{} timed its first {timed} tokens, whose rate is within 1% of the whole's; -r times them all", row.test)),
+        (row.settings.load.n_gpu_layers > 0 && effective.is_some_and(|effective| effective.gpu_layers() == 0))
+            .then(|| format!("-ngl was given, but {engine} put every layer on the CPU")),
+        (row.status == Status::Pending).then(|| format!("{} was interrupted, and shows the passes that it had", row.test)),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+/// The largest change between a first row and its repetition at the end.
+fn drift(record: &Record) -> Option<String> {
+    let change = |probe: &DriftProbe| Some((probe.row, record.drift_ratio(probe)? - 1.0));
+    let (row, change) =
+        record.drift.iter().filter_map(change).max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()))?;
+    let advice = if change.abs() > NOTABLE_DRIFT {
+        "; differences of this size between depths may be the machine's"
+    } else {
+        ""
+    };
+    Some(format!(
+        "drift: {} ran {:+.1}% at the end of the sweep{advice}",
+        label(record, row),
+        100.0 * change
+    ))
+}

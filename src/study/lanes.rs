@@ -1,0 +1,102 @@
+//! Groups rows by the cache that they share, and caches by what fits in memory together.
+
+use super::survey::{Need, Room};
+use crate::model::Model;
+use crate::record::{CPU, DeviceMemory, EngineKind, Row, Settings, Status};
+use crate::units::{Bytes, Tokens};
+
+/// More than this take turns no better, and each may be a process.
+const MAX_LANES_AT_ONCE: usize = 16;
+
+/// The rows of one model and one set of settings. They share a rig, as large as the largest needs.
+pub struct Lane {
+    pub model: usize,
+    pub settings: Settings,
+    pub rows: Vec<usize>,
+}
+
+impl Lane {
+    /// `settings` has an entry for each row. Finished rows are left out.
+    pub fn group(rows: &[Row], settings: &[Settings]) -> Vec<Self> {
+        let mut lanes: Vec<Self> = Vec::new();
+        for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.status == Status::Pending)
+        {
+            match lanes
+                .iter_mut()
+                .rfind(|lane| lane.model == row.model && lane.settings == settings[index])
+            {
+                Some(lane) => lane.rows.push(index),
+                None => lanes.push(Self {
+                    model: row.model,
+                    settings: settings[index].clone(),
+                    rows: vec![index],
+                }),
+            }
+        }
+        lanes
+    }
+
+    pub fn pending<'a>(&'a self, rows: &'a [Row]) -> impl Iterator<Item = usize> + 'a {
+        self.rows.iter().copied().filter(|&row| rows[row].status == Status::Pending)
+    }
+
+    pub fn capacity(&self, rows: &[Row]) -> Option<Tokens> {
+        self.pending(rows).map(|row| rows[row].test.context()).max()
+    }
+
+    /// Whether both can live in one process, on one copy of the weights.
+    pub fn shares_host_with(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.settings, &other.settings);
+        self.model == other.model
+            && (ours.engine, &ours.load, &ours.scheduling)
+                == (theirs.engine, &theirs.load, &theirs.scheduling)
+            && (ours.engine == EngineKind::Llama || ours.n_threads == theirs.n_threads)
+    }
+
+    fn add_need(&self, need: &mut Need, rows: &[Row], models: &[Model], has_weights: bool) {
+        let largest = self.pending(rows).max_by_key(|&row| rows[row].test.context());
+        let Some(memory) = largest.and_then(|row| rows[row].memory.as_ref()) else {
+            // candle gives no forecast. At worst it widens every weight to f32; its cache gets as much again.
+            *need.entry(CPU.into()).or_default() +=
+                Bytes(models[self.model].info.facts.n_params.saturating_mul(8));
+            return;
+        };
+        for device in &memory.devices {
+            let weights = |device: &DeviceMemory| {
+                device.weights_bytes.into_iter().chain(device.repacked_bytes).sum()
+            };
+            *need.entry(device.device.clone()).or_default() +=
+                device.context() + if has_weights { Bytes::ZERO } else { weights(device) };
+        }
+    }
+}
+
+/// Splits lanes into waves that are loaded together and take turns. Lanes of one host stay adjacent.
+pub fn waves(mut lanes: Vec<Lane>, rows: &[Row], models: &[Model], room: &Room) -> Vec<Vec<Lane>> {
+    lanes.retain(|lane| lane.capacity(rows).is_some());
+    let mut ordered: Vec<Lane> = Vec::new();
+    for lane in lanes {
+        let after_its_kin = ordered
+            .iter()
+            .rposition(|other| other.shares_host_with(&lane))
+            .map_or(ordered.len(), |last| last + 1);
+        ordered.insert(after_its_kin, lane);
+    }
+    let (mut waves, mut need) = (Vec::<Vec<Lane>>::new(), Need::new());
+    for lane in ordered {
+        let has_weights = waves
+            .last()
+            .and_then(|wave| wave.last())
+            .is_some_and(|last| last.shares_host_with(&lane));
+        lane.add_need(&mut need, rows, models, has_weights);
+        match waves.last_mut() {
+            Some(wave) if wave.len() < MAX_LANES_AT_ONCE && room.holds(&need) => wave.push(lane),
+            _ => {
+                need.clear();
+                lane.add_need(&mut need, rows, models, false);
+                waves.push(vec![lane]);
+            }
+        }
+    }
+    waves
+}

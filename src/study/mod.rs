@@ -1,0 +1,114 @@
+//! What to measure, and whose turn it is.
+
+mod lanes;
+mod memory;
+mod pace;
+mod survey;
+mod sweep;
+mod turns;
+
+pub use memory::MemoryStudy;
+pub use sweep::{Event, Sweep};
+
+use crate::engine;
+use crate::error::{Error, Result};
+use crate::model::manifest::Listing;
+use crate::model::{Model, Source, Store};
+use crate::record::{EngineKind, Format, Record, Redactor, Settings, Status};
+use crate::worker::{Host, Interrupt, Placement};
+
+/// The most rows in one study.
+pub const MAX_ROWS: usize = 4096;
+
+/// A model, and the settings to run it with.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub model: Model,
+    pub settings: Settings,
+}
+
+impl Case {
+    /// The model on each engine with each of the settings, if the manifests list it.
+    ///
+    /// Without `engines`, a GGUF runs on llama.cpp, safetensors on candle, and the default on both.
+    pub fn all(
+        store: &Store,
+        source: &Source,
+        engines: &[EngineKind],
+        settings: &[Settings],
+        manifests: &[Listing],
+    ) -> Result<Vec<Self>> {
+        let given = store.get(source)?;
+        Listing::require(manifests, &given)?;
+        let engines = match (engines, source, given.files.format) {
+            ([], Source::Default, _) => &[EngineKind::Llama, EngineKind::Candle],
+            ([], _, Format::Gguf) => &[EngineKind::Llama][..],
+            ([], _, Format::Safetensors) => &[EngineKind::Candle],
+            _ => engines,
+        };
+        let mut cases = Vec::new();
+        for &engine in engines {
+            let model = store.for_engine(&given, engine)?;
+            cases.extend(settings.iter().map(|settings| Self {
+                model: model.clone(),
+                settings: Settings { engine, ..settings.clone() },
+            }));
+        }
+        Ok(cases)
+    }
+}
+
+/// Where a study's engines run, and how it is stopped.
+#[derive(Clone, Default)]
+pub struct Runner {
+    pub placement: Placement,
+    pub interrupt: Interrupt,
+}
+
+impl Runner {
+    fn start(&self, model: &Model, engine: EngineKind) -> Result<Host> {
+        Host::start(&self.placement, model, engine, &self.interrupt)
+    }
+}
+
+pub fn check_row_count(rows: usize) -> Result<()> {
+    match rows {
+        0 => Err(Error::Usage("there is nothing to measure".into())),
+        1..=MAX_ROWS => Ok(()),
+        _ => Err(Error::Usage(format!(
+            "these lists make more than {MAX_ROWS} rows, which is the limit"
+        ))),
+    }
+}
+
+/// An empty record for the cases, with their distinct models and each case's index among those.
+fn begin(cases: &[Case], command: &[String]) -> Result<(Record, Vec<Model>, Vec<usize>)> {
+    let (mut models, mut indices, mut builds) = (Vec::<Model>::new(), Vec::new(), Vec::new());
+    for Case { model, settings } in cases {
+        settings.validate()?;
+        indices.push(models.iter().position(|known| known.info == model.info).unwrap_or_else(
+            || {
+                models.push(model.clone());
+                models.len() - 1
+            },
+        ));
+        if !builds.contains(&settings.engine) {
+            builds.push(settings.engine);
+        }
+    }
+    let infos = models.iter().map(|model| model.info.clone()).collect();
+    Ok((
+        Record::new(command, builds.into_iter().map(engine::build).collect(), infos),
+        models,
+        indices,
+    ))
+}
+
+/// The status that an error gives a row. An interruption ends the whole study instead.
+fn failure(error: &Error, settings: &Settings) -> Result<Status> {
+    if matches!(error, Error::Interrupted) {
+        return Err(Error::Interrupted);
+    }
+    let reason = Redactor::servers(&error.to_string(), &settings.load.rpc);
+    Ok(Status::Failed(Redactor::for_this_machine().text(&reason)))
+}

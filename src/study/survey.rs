@@ -1,0 +1,88 @@
+//! Finds out what can run and what it needs, before anything is loaded or timed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Runner;
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::native::backend::Device;
+use crate::record::{CPU, EngineKind, HostMemory, Memory, Settings, Test};
+use crate::units::{Bytes, Tokens};
+use crate::worker::{Host, Request};
+
+/// Asks one engine about one model, in a host that is replaced if it dies.
+pub struct Surveyor<'a> {
+    runner: &'a Runner,
+    model: &'a Model,
+    engine: EngineKind,
+    host: Host,
+}
+
+impl<'a> Surveyor<'a> {
+    /// Fails if the engine cannot run the model at all.
+    pub fn new(runner: &'a Runner, model: &'a Model, engine: EngineKind) -> Result<Self> {
+        let mut host = runner.start(model, engine)?;
+        host.ask::<()>(Request::Check).map_err(|error| match error {
+            Error::Engine(reason) => {
+                Error::bad_file(model.files.path(), format!("{engine} cannot load it: {reason}"))
+            }
+            other => other,
+        })?;
+        Ok(Self { runner, model, engine, host })
+    }
+
+    fn ask<T: serde::de::DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+        if self.host.is_lost() {
+            self.host = self.runner.start(self.model, self.engine)?;
+        }
+        self.host.ask(request)
+    }
+
+    /// The settings, with the placement that the engine may have been asked to choose.
+    pub fn place(&mut self, settings: &Settings, capacity: Tokens) -> Result<Settings> {
+        let load = self.ask(Request::Place { settings: settings.clone(), capacity })?;
+        Ok(Settings { load, ..settings.clone() })
+    }
+
+    pub fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
+        self.ask(Request::Forecast { settings: settings.clone(), test })
+    }
+
+    /// The free memory of each device.
+    pub fn room(&mut self) -> Result<Room> {
+        let devices: Vec<Device> =
+            if self.engine == EngineKind::Llama { self.ask(Request::Devices)? } else { Vec::new() };
+        let mut free: HashMap<_, _> =
+            devices.into_iter().map(|device| (device.name, device.free_bytes)).collect();
+        free.insert(CPU.into(), HostMemory::read().available);
+        Ok(Room(free))
+    }
+}
+
+#[derive(Default)]
+pub struct Room(pub HashMap<String, Bytes>);
+
+/// Bytes by device.
+pub type Need = BTreeMap<String, Bytes>;
+
+impl Room {
+    /// Refuses a context that would have the system kill some process, perhaps not ours.
+    /// Mapped weights are left out, since the system can drop and reread them.
+    pub fn admit(&self, memory: &Memory) -> Result<()> {
+        let host = memory.devices.iter().filter(|device| device.device == CPU);
+        let needed: Bytes =
+            host.map(|device| device.context() + device.repacked_bytes.unwrap_or_default()).sum();
+        match self.0.get(CPU) {
+            Some(&free) if needed > free => Err(Error::Engine(format!(
+                "this context needs {needed} of memory, and {free} is available"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether all of this can be loaded at once, with a fifth of each device to spare.
+    pub fn holds(&self, need: &Need) -> bool {
+        need.iter()
+            .all(|(device, bytes)| self.0.get(device).is_some_and(|free| bytes.0 <= free.0 / 5 * 4))
+    }
+}

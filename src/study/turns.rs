@@ -1,0 +1,291 @@
+//! Runs the rows of the lanes that are loaded together: depth by depth, taking turns.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+
+use super::lanes::Lane;
+use super::pace::{self, Pace, Step};
+use super::sweep::{Event, Session};
+use crate::error::{Error, Result};
+use crate::record::{DriftProbe, Effective, Fill, Phase, Redactor, Sample, Status};
+use crate::units::{Nanos, Tokens};
+use crate::worker::{Host, Request};
+
+/// How long a row keeps its turn, unless one sample takes longer.
+const TURN: Duration = Duration::from_millis(250);
+/// An engine's threads spin for a while after their work, and would slow the next engine's.
+const SPIN_DOWN: Duration = Duration::from_millis(15);
+
+/// A lane while its wave runs.
+struct Seat {
+    lane: Lane,
+    /// The first seat of the wave that shares its host.
+    host: usize,
+    rig: Option<OpenRig>,
+}
+
+struct OpenRig {
+    effective: Effective,
+    has_run_long_prompt: bool,
+}
+
+/// A row at the current depth. It has no pace until its rig is open.
+struct Player {
+    seat: usize,
+    row: usize,
+    pace: Option<Pace>,
+}
+
+pub struct Wave<'a, 'b> {
+    session: &'a mut Session<'b>,
+    seats: Vec<Seat>,
+    hosts: Vec<Option<Host>>,
+    last_host: Option<usize>,
+}
+
+impl<'a, 'b> Wave<'a, 'b> {
+    /// `inherited` is a host that already has the first lane's weights.
+    pub fn new(session: &'a mut Session<'b>, lanes: Vec<Lane>, inherited: Option<Host>) -> Self {
+        let firsts: Vec<_> = lanes
+            .iter()
+            .filter_map(|lane| lanes.iter().position(|other| other.shares_host_with(lane)))
+            .collect();
+        let mut hosts = Vec::from_iter(lanes.iter().map(|_| None));
+        hosts[0] = inherited;
+        let seats = lanes
+            .into_iter()
+            .zip(firsts)
+            .map(|(lane, host)| Seat { lane, host, rig: None })
+            .collect();
+        Self { session, seats, hosts, last_host: None }
+    }
+
+    /// Returns the last lane's host, for the next wave to inherit.
+    pub fn run(mut self) -> Result<Option<Host>> {
+        let rows = &self.session.record.rows;
+        let waiting: Vec<_> = (self.seats.iter().enumerate())
+            .flat_map(|(seat, Seat { lane, .. })| lane.pending(rows).map(move |row| (seat, row)))
+            .collect();
+        let depths: BTreeSet<_> = waiting.iter().map(|&(_, row)| rows[row].test.n_depth).collect();
+        for &depth in &depths {
+            let here = waiting
+                .iter()
+                .filter(|&&(_, row)| self.session.record.rows[row].test.n_depth == depth);
+            self.take_turns(here.map(|&(seat, row)| Player { seat, row, pace: None }).collect())?;
+        }
+        for seat in 0..self.seats.len() {
+            if depths.len() > 1 {
+                self.probe_drift(seat)?;
+            }
+        }
+        (0..self.seats.len()).for_each(|seat| self.close(seat));
+        Ok(self.seats.last().and_then(|seat| self.hosts[seat.host].take()))
+    }
+
+    fn take_turns(&mut self, mut players: Vec<Player>) -> Result<()> {
+        loop {
+            let rows = &self.session.record.rows;
+            players.retain(|player| rows[player.row].status == Status::Pending);
+            // A lost rig takes its rows' unfinished passes and warmth with it.
+            for player in players.iter_mut().filter(|player| self.seats[player.seat].rig.is_none())
+            {
+                player.pace = None;
+            }
+            let progress = |player: &Player| {
+                player.pace.as_ref().map_or(-1.0, |pace| pace.progress(&rows[player.row]))
+            };
+            let is_in_pass = |player: &Player| {
+                player.pace.as_ref().is_some_and(|pace| !pace.is_between_passes())
+            };
+            let may_go = |player: &Player| {
+                is_in_pass(player)
+                    || !players.iter().any(|other| other.seat == player.seat && is_in_pass(other))
+            };
+            let candidates = (0..players.len()).filter(|&index| may_go(&players[index]));
+            let Some(next) =
+                candidates.min_by(|&a, &b| progress(&players[a]).total_cmp(&progress(&players[b])))
+            else {
+                return Ok(());
+            };
+            let under_way = players.iter().map(|player| progress(player).max(0.0)).sum();
+            let Player { seat, row, .. } = players[next];
+            self.session.notify(Event::Turn { row, under_way })?;
+
+            if !self.open(seat)? || self.session.record.rows[row].status != Status::Pending {
+                continue;
+            }
+            match self.play(&mut players[next]) {
+                Ok(false) => {}
+                Ok(true) => self.session.finish(row, Status::Ok)?,
+                Err(error) => {
+                    self.session.fail(row, &error)?;
+                    self.close(seat);
+                }
+            }
+        }
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, seat: usize, request: Request) -> Result<T> {
+        let Seat { lane, host: number, .. } = &self.seats[seat];
+        let number = *number;
+        if self.last_host.replace(number).is_some_and(|last| last != number) {
+            std::thread::sleep(SPIN_DOWN);
+        }
+        let host = match &mut self.hosts[number] {
+            Some(host) => host,
+            vacant => vacant.insert(
+                self.session
+                    .runner
+                    .start(&self.session.models[lane.model], lane.settings.engine)?,
+            ),
+        };
+        let reply = host.ask(request);
+        if host.is_lost() {
+            self.hosts[number] = None;
+            self.seats
+                .iter_mut()
+                .filter(|seat| seat.host == number)
+                .for_each(|seat| seat.rig = None);
+        }
+        reply
+    }
+
+    /// Opens the rig if it is not open. If that fails, the largest rows fail, and the rest try again.
+    fn open(&mut self, seat: usize) -> Result<bool> {
+        let Seat { lane, rig: None, .. } = &self.seats[seat] else { return Ok(true) };
+        let rows = &self.session.record.rows;
+        let Some(capacity) = lane.capacity(rows) else { return Ok(false) };
+        let largest: Vec<_> =
+            lane.pending(rows).filter(|&row| rows[row].test.context() == capacity).collect();
+        let (settings, servers) = (lane.settings.clone(), lane.settings.load.rpc.clone());
+        let input = settings.input_for(&self.session.models[lane.model].info.facts);
+        match self.ask::<Effective>(seat, Request::Open { rig: seat, settings, input, capacity }) {
+            Ok(mut effective) => {
+                effective.gpus.iter_mut().for_each(|gpu| *gpu = Redactor::servers(gpu, &servers));
+                self.seats[seat].rig = Some(OpenRig { effective, has_run_long_prompt: false });
+            }
+            Err(error) => largest.into_iter().try_for_each(|row| self.session.fail(row, &error))?,
+        }
+        Ok(self.seats[seat].rig.is_some())
+    }
+
+    fn close(&mut self, seat: usize) {
+        if self.seats[seat].rig.take().is_some() {
+            // A host that cannot do this is gone, and its rigs with it.
+            let _ = self.ask::<()>(seat, Request::Close { rig: seat });
+        }
+    }
+
+    fn reach(&mut self, seat: usize, depth: Tokens) -> Result<Fill> {
+        self.ask(seat, Request::Reach { rig: seat, depth, fill: self.session.sampling.fill })
+    }
+
+    fn sample(&mut self, seat: usize, phase: Phase, tokens: Tokens) -> Result<Sample> {
+        let time_ns = self.ask(seat, Request::Sample { rig: seat, phase, tokens })?;
+        Ok(Sample { phase, tokens, time_ns, at_ns: self.session.now() })
+    }
+
+    /// Fills the depth, which is no part of the row's budget, and notes what the row runs on.
+    fn begin(&mut self, seat: usize, index: usize) -> Result<Pace> {
+        let fill = self.reach(seat, self.session.record.rows[index].test.n_depth)?;
+        self.session.pause()?;
+        let (Seat { lane, rig, .. }, Session { record, models, sampling, .. }) =
+            (&self.seats[seat], &mut *self.session);
+        let row = &mut record.rows[index];
+        row.started.get_or_insert_with(Timestamp::now);
+        row.effective = rig.as_ref().map(|rig| rig.effective.clone());
+        row.input = Some(lane.settings.input_for(&models[lane.model].info.facts));
+        row.fill = Some(fill);
+        let budget = sampling.budget_ns.unwrap_or_else(|| pace::default_budget(lane.rows.len()));
+        Ok(Pace::new(
+            row.test,
+            sampling,
+            budget,
+            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt),
+        ))
+    }
+
+    /// Takes one turn, and returns whether the row is finished.
+    fn play(&mut self, player: &mut Player) -> Result<bool> {
+        let Player { seat, row, .. } = *player;
+        let pace = match &mut player.pace {
+            Some(pace) => pace,
+            unset => unset.insert(self.begin(seat, row)?),
+        };
+        let turn = Instant::now();
+        loop {
+            let (step, clock) = (pace.next(&self.session.record.rows[row]), Instant::now());
+            match step {
+                Step::Done => return Ok(true),
+                Step::Rewind if turn.elapsed() >= TURN && pace.is_between_passes() => {
+                    return Ok(false);
+                }
+                Step::Rewind => {
+                    self.reach(seat, self.session.record.rows[row].test.n_depth)?;
+                    pace.rewound();
+                    pace.spend(clock.elapsed().into());
+                }
+                Step::Sample(phase, tokens) => {
+                    let sample = self.sample(seat, phase, tokens)?;
+                    self.seats[seat]
+                        .rig
+                        .iter_mut()
+                        .for_each(|rig| rig.has_run_long_prompt |= Pace::is_long(&sample));
+                    pace.spend(sample.time_ns);
+                    let completed_pass = pace.file(sample, &mut self.session.record.rows[row]);
+                    if completed_pass && self.session.record.rows[row].memory.is_none() {
+                        self.session.record.rows[row].memory =
+                            self.ask(seat, Request::Memory { rig: seat })?;
+                    }
+                    if turn.elapsed() >= TURN && !pace.is_between_passes() {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Repeats a pass of the lane's first row, after all that ran since.
+    fn probe_drift(&mut self, seat: usize) -> Result<()> {
+        let (Seat { lane, rig, .. }, rows) = (&self.seats[seat], &self.session.record.rows);
+        let first = lane
+            .rows
+            .iter()
+            .copied()
+            .filter(|&row| rows[row].status == Status::Ok)
+            .min_by_key(|&row| rows[row].test.n_depth);
+        // A reopened rig may be smaller than the first row, which has already finished.
+        let fits = |row: &usize| {
+            rig.as_ref().is_some_and(|rig| {
+                rig.effective.n_ctx.is_none_or(|room| room >= rows[*row].test.context())
+            })
+        };
+        let Some(row) = first.filter(fits) else { return Ok(()) };
+        let (depth, spans) = (rows[row].test.n_depth, rows[row].passes[0].clone());
+        let repeat = |wave: &mut Self| {
+            spans.iter().map(|span| wave.sample(seat, span.phase, span.tokens)).collect()
+        };
+        match self.reach(seat, depth).and_then(|_| repeat(self)) {
+            Ok(pass) => self.session.record.drift.push(DriftProbe { row, pass }),
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            // The rows stand without it.
+            Err(_) => self.close(seat),
+        }
+        Ok(())
+    }
+}
+
+impl Session<'_> {
+    /// Waits for `--delay`.
+    fn pause(&self) -> Result<()> {
+        let start = Instant::now();
+        while Nanos::from(start.elapsed()) < self.sampling.delay_ns {
+            self.runner.interrupt.check()?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! What a study and its workers say to each other, as a line of JSON each.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+use crate::model::Model;
+use crate::record::{EngineKind, Fill, Input, Phase, Settings, Test};
+use crate::units::Tokens;
+
+pub const VERSION: u32 = 1;
+
+/// Starts each reply, since an engine may print to stdout too.
+pub const MARKER: &str = "\u{1e}llm-dyno ";
+
+/// The first line to a worker.
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub model: Model,
+    pub engine: EngineKind,
+    pub verbose: bool,
+}
+
+/// Rigs go by a number that the caller picks.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Gives `()` if the engine can run the model at all.
+    Check,
+    /// Gives `LoadSettings`.
+    Place { settings: Settings, capacity: Tokens },
+    /// Gives `Option<Memory>`.
+    Forecast { settings: Settings, test: Test },
+    /// Gives `Vec<Device>`.
+    Devices,
+    /// Gives `Effective`.
+    Open { rig: usize, settings: Settings, input: Input, capacity: Tokens },
+    /// Gives `Fill`.
+    Reach { rig: usize, depth: Tokens, fill: Option<Fill> },
+    /// Gives `Nanos`.
+    Sample { rig: usize, phase: Phase, tokens: Tokens },
+    /// Gives `Option<Memory>`, and may rewind.
+    Memory { rig: usize },
+    /// Feeds a prompt, and gives the `Option<Bytes>` that Rust code held only while it ran.
+    Transient { rig: usize, tokens: Tokens },
+    /// Gives the `Option<Bytes>` that the process has had resident at most.
+    Resident,
+    /// Gives `()`.
+    Close { rig: usize },
+}
+
+pub type Reply = Result<serde_json::Value, Failure>;
+
+/// An error, as far as the other side tells errors apart.
+#[derive(Serialize, Deserialize)]
+pub enum Failure {
+    BadFile { path: PathBuf, problem: String },
+    Unsupported(String),
+    Other(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::BadFile { path, problem } => Self::BadFile { path, problem },
+            Error::Unsupported(reason) => Self::Unsupported(reason),
+            other => Self::Other(other.to_string()),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::BadFile { path, problem } => Self::BadFile { path, problem },
+            Failure::Unsupported(reason) => Self::Unsupported(reason),
+            Failure::Other(reason) => Self::Engine(reason),
+        }
+    }
+}

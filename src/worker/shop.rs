@@ -1,0 +1,54 @@
+//! Carries requests out on one model's rigs.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::Request;
+use crate::engine::Loader;
+use crate::error::{Error, Result};
+use crate::measure::Rig;
+use crate::native::{allocations, backend, system};
+use crate::record::Phase;
+use crate::units::Nanos;
+
+pub struct Shop {
+    rigs: HashMap<usize, Rig>,
+    loader: Box<dyn Loader>,
+}
+
+impl Shop {
+    pub fn new(loader: Box<dyn Loader>) -> Self {
+        Self { rigs: HashMap::new(), loader }
+    }
+
+    fn rig(&mut self, number: usize) -> Result<&mut Rig> {
+        self.rigs.get_mut(&number).ok_or_else(|| Error::Engine(format!("rig {number} is not open")))
+    }
+
+    pub fn handle(&mut self, request: Request) -> Result<Value> {
+        Ok(match request {
+            Request::Check => json!(self.loader.check()?),
+            Request::Place { settings, capacity } => json!(self.loader.place(&settings, capacity)?),
+            Request::Forecast { settings, test } => json!(self.loader.forecast(&settings, test)?),
+            Request::Devices => json!(backend::devices()),
+            Request::Open { rig, settings, input, capacity } => {
+                self.rigs.remove(&rig);
+                let opened = Rig::new(self.loader.open(&settings, capacity)?, input)?;
+                json!(self.rigs.entry(rig).or_insert(opened).engine().effective())
+            }
+            Request::Reach { rig, depth, fill } => json!(self.rig(rig)?.reach(depth, fill)?),
+            Request::Sample { rig, phase, tokens } => {
+                json!(Nanos::from(self.rig(rig)?.sample(phase, tokens)?))
+            }
+            Request::Memory { rig } => json!(self.rig(rig)?.memory()?),
+            Request::Transient { rig, tokens } => {
+                let rig = self.rig(rig)?;
+                let (sampled, usage) = allocations::watch(|| rig.sample(Phase::Prefill, tokens));
+                json!(sampled.map(|_| usage.map(|usage| usage.peak() - usage.kept()))?)
+            }
+            Request::Resident => json!(system::peak_resident()),
+            Request::Close { rig } => json!(drop(self.rigs.remove(&rig))),
+        })
+    }
+}
