@@ -70,7 +70,7 @@ impl Estimate {
 }
 
 /// With fewer passes than this, the slices of a generation give the interval.
-const PASSES_FOR_INTERVAL: usize = 3;
+const PASSES_FOR_INTERVAL: usize = 5;
 
 impl Row {
     pub fn new(model: usize, settings: Settings, test: Test) -> Self {

@@ -6,8 +6,9 @@ use statrs::statistics::Statistics;
 /// Values are averaged into this many batches, so that a longer series tolerates slower noise.
 const BATCHES: usize = 8;
 
-/// The correlation assumed between neighbouring batches. A short series cannot reveal its own.
-const CORRELATION: f64 = 0.5;
+/// The correlation assumed between neighbouring batches. A short series cannot reveal its own,
+/// nor the rare stalls that it missed; this value covers both in the simulation below.
+const CORRELATION: f64 = 0.7;
 
 pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.mean())
@@ -55,9 +56,9 @@ mod tests {
 
     #[test]
     fn two_values_give_the_hand_calculation() {
-        // t(1) = 12.706; the spread of ln 100 and ln 102 is 0.014003; 0.75 / 0.5 for correlation.
+        // t(1) = 12.706; the spread of ln 100 and ln 102 is 0.014003; 0.85 / 0.3 for correlation.
         let Margin(margin) = Margin::of(&[100.0, 102.0]).unwrap();
-        assert!((margin - 12.706 * 0.014003 * 1.5f64.sqrt()).abs() < 1e-4, "{margin}");
+        assert!((margin - 12.706 * 0.014003 * (0.85f64 / 0.3).sqrt()).abs() < 1e-4, "{margin}");
     }
 
     #[test]
@@ -69,7 +70,7 @@ mod tests {
     #[test]
     fn intervals_cover_the_truth_under_skewed_and_correlated_noise() {
         const TRIALS: usize = 10_000;
-        let short = [2, 3, 5, 10].into_iter().flat_map(|n| [(n, 0.0), (n, 0.5)]);
+        let short = [2, 3, 4, 5, 8, 10].into_iter().flat_map(|n| [(n, 0.0), (n, 0.5)]);
         for (length, correlation) in short.chain([(30, 0.5), (30, 0.7), (100, 0.9)]) {
             let mut noise = Noise::new(correlation, length as u64);
             let truth = noise.mean_speed();

@@ -17,8 +17,10 @@ const WARM_UP_LIMIT: Nanos = Nanos::from_millis(200);
 /// Without `-r`, the rows of a cache share this time, and each gets at least the minimum.
 const SHARED_BUDGET: Nanos = Nanos::from_millis(4000);
 const MIN_BUDGET: Nanos = Nanos::from_millis(1000);
-/// An interval this tight ends a row early, once it has run for half the minimum budget.
+/// An interval this tight ends a row early, but not from so few samples that they may agree by luck.
 const TIGHT: Margin = Margin(0.02);
+const TIGHT_SAMPLES: usize = 8;
+const TIGHT_TIME: Nanos = Nanos::from_millis(500);
 const MAX_PASSES: usize = 100;
 
 /// The most by which timing only the start of a generation may overstate its rate.
@@ -130,10 +132,15 @@ impl Pace {
             .estimate(None)
             .and_then(|estimate| estimate.margin)
             .is_some_and(|margin| margin <= TIGHT);
+        let samples = if self.test.n_prompt > Tokens::ZERO {
+            passes
+        } else {
+            row.passes.iter().map(Vec::len).sum()
+        };
         let half_a_pass = Nanos(self.spent.0 / passes as u64 / 2);
         passes >= MAX_PASSES
             || self.spent + half_a_pass >= self.budget
-            || is_tight && self.spent.0 >= MIN_BUDGET.0 / 2
+            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= TIGHT_TIME
     }
 
     pub fn next(&mut self, row: &Row) -> Step {
@@ -234,9 +241,10 @@ fn is_warm(samples: &[Sample]) -> bool {
 mod tests {
     use super::*;
     use crate::record::Settings;
+    use crate::stats::simulation::Noise;
 
     /// Runs a row on a pretend clock. `micros` gives a token's time from the number of the sample.
-    fn run(test: Test, repetitions: Option<u32>, micros: impl Fn(u64) -> u64) -> Row {
+    fn run(test: Test, repetitions: Option<u32>, mut micros: impl FnMut(u64) -> u64) -> Row {
         let mut row = Row::new(0, Settings::new(EngineKind::Llama), test);
         let mut pace = Pace::new(
             test,
@@ -278,9 +286,27 @@ mod tests {
 
     #[test]
     fn a_steady_row_stops_early_and_a_noisy_one_at_its_budget() {
-        assert!(run(Test::prefill(100), None, |_| 1000).measured_time() <= Nanos::from_millis(600));
+        assert!(run(Test::prefill(100), None, |_| 1000).measured_time() <= Nanos::from_millis(800));
         let noisy = run(Test::prefill(100), None, |number| 1000 + number % 7 * 150).measured_time();
         assert!((1900..2100).contains(&(noisy.0 / 1_000_000)), "{noisy:?}");
+    }
+
+    #[test]
+    fn intervals_cover_the_truth_under_this_stopping_rule() {
+        const TRIALS: usize = 2000;
+        for test in [Test::prefill(100), Test::prefill(512), Test::decode(128)] {
+            let mut noise = Noise::new(0.5, test.length().0.into());
+            let truth = 1000.0 * noise.mean_speed();
+            let covers = |_: &usize| {
+                noise.restart();
+                let row = run(test, None, |_| (1000.0 * noise.slowdown()) as u64);
+                let (low, high) = row.estimate(None).unwrap().interval().unwrap();
+                (low.0..=high.0).contains(&truth)
+            };
+            let coverage = (0..TRIALS).filter(covers).count() as f64 / TRIALS as f64;
+            println!("{test}: {coverage:.3}");
+            assert!(coverage >= 0.93, "{test}: {coverage}");
+        }
     }
 
     #[test]

@@ -49,8 +49,10 @@ pub struct Family {
     pub name: &'static str,
     pub load: Load,
     pub chunks: Chunks,
-    /// Whether it takes several sequences at once.
+    /// Whether it takes prompts of several sequences at once.
     pub batches: bool,
+    /// Whether it takes prompts in a model with more than one KV head.
+    pub several_kv_heads: bool,
     pub flash_attention: bool,
     /// Whether decoding keeps to the model's sliding window.
     pub honours_window: bool,
@@ -60,9 +62,11 @@ pub struct Family {
 const fn family(name: &'static str, load: Load) -> Family {
     Family {
         name,
+        // The quantized output head rejects the strided rows that a batch of prompts leaves.
+        batches: matches!(load, Load::Safetensors(_)),
         load,
         chunks: Chunks::Always,
-        batches: true,
+        several_kv_heads: true,
         flash_attention: false,
         honours_window: false,
         max_positions: None,
@@ -114,6 +118,7 @@ pub static FAMILIES: [Family; 11] = [
     Family {
         chunks: Chunks::WithinWindow,
         honours_window: true,
+        several_kv_heads: false,
         ..family(
             "gemma3",
             Load::Safetensors(|config, weights| {
@@ -152,7 +157,6 @@ pub static FAMILIES: [Family; 11] = [
     ),
     Family {
         chunks: Chunks::BeforeSteps,
-        batches: false,
         flash_attention: true,
         ..family(
             "qwen3",

@@ -79,6 +79,12 @@ impl CandleLoader {
             })?;
         if !is_gguf {
             let config = files.config()?;
+            if !family.several_kv_heads && config.size("num_key_value_heads")? > 1 {
+                return Err(self.cannot_load(format!(
+                    "its {} fails with more than one KV head; use a GGUF",
+                    family.name
+                )));
+            }
             let window = config
                 .size("sliding_window")
                 .ok()

@@ -107,7 +107,7 @@ fn by_quant<'a>(files: &'a [RemoteFile], quant: Option<&str>) -> Result<&'a str,
             wanted.parse::<Quant>().map(|_| path).map_err(|unknown| unknown.to_string())
         }
         (None, []) => Err("it holds neither GGUF files nor a safetensors model".into()),
-        (None, [(path, _)]) if quant.is_none() => Ok(path),
+        (None, [(path, None)]) if quant.is_none() => Ok(path),
         (None, _) => Err(format!("it has no {wanted}, only {}", Vec::from_iter(tags).join(", "))),
     }
 }

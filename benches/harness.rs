@@ -1,0 +1,27 @@
+//! What the timing loop itself costs for each token, on an engine that does nothing.
+
+use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use llm_dyno::engine::Loader;
+use llm_dyno::engine::fake::Fake;
+use llm_dyno::record::Input;
+use llm_dyno::{EngineKind, Rig, Settings, Test};
+
+fn harness(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("harness");
+    group
+        .warm_up_time(std::time::Duration::from_millis(200))
+        .measurement_time(std::time::Duration::from_secs(1));
+    for test in [Test::prefill(512), Test::decode(128), Test::decode(1)] {
+        let engine = Fake::default().open(&Settings::new(EngineKind::Llama), test.context());
+        let mut rig =
+            engine.and_then(|engine| Rig::new(engine, Input::Random)).expect("the fake opens");
+        group.throughput(Throughput::Elements(test.length().0.into()));
+        // The whole call, with the rewind and the checks that lie outside its span.
+        group.bench_function(test.to_string(), |bencher| {
+            bencher.iter(|| rig.time(test).expect("the fake runs"))
+        });
+    }
+}
+
+criterion_group!(benches, harness);
+criterion_main!(benches);

@@ -1,0 +1,184 @@
+//! `pull` and `-hf`, against a stand-in.
+
+use crate::stand_in::{COMMIT, StandIn, Trouble};
+use crate::support::{Ran, Sandbox, split_gguf};
+
+const TOKEN: &str = "hf_topsecret";
+const WEIGHTS: &str = "m-Q4_K_M.gguf";
+
+fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
+    let files = sandbox
+        .files(folder)
+        .into_iter()
+        .map(|path| (llm_dyno::files::name_of(&path), std::fs::read(path).unwrap()));
+    let hub = StandIn::serving(files.collect());
+    let variables = [
+        ("HF_ENDPOINT", hub.address.as_str()),
+        ("HF_HUB_OFFLINE", "0"),
+        ("HF_TOKEN", TOKEN),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "2"),
+    ];
+    sandbox.variables = variables.map(|(name, value)| (name, value.to_owned())).into();
+    (sandbox, hub)
+}
+
+/// A repository with a whole Q4_K_M and a split Q8_0.
+fn gguf_repository() -> (Sandbox, StandIn) {
+    let sandbox = Sandbox::with_model();
+    sandbox.write(&format!("repo/{WEIGHTS}"), sandbox.read("m.gguf"));
+    split_gguf(&sandbox.path("m.gguf"), &sandbox.path("repo/m-Q8_0"));
+    connect(sandbox, "repo")
+}
+
+fn assert_no_token(sandbox: &Sandbox, ran: &Ran) {
+    let stored = sandbox
+        .files("")
+        .into_iter()
+        .map(|path| String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned());
+    assert!(stored.chain([format!("{ran:?}")]).all(|text| !text.contains(TOKEN)));
+}
+
+fn has_model(sandbox: &Sandbox) -> bool {
+    !sandbox.files("hf/hub/models--o--r/snapshots").is_empty()
+}
+
+#[test]
+fn a_pull_is_pinned_checked_and_then_serves_offline() {
+    let (sandbox, hub) = gguf_repository();
+    let ran = sandbox.run("pull o/r:q8_0 --out pinned.json -o json").exits(0);
+    assert_eq!(ran.json()["manifest"]["origin"]["revision"], COMMIT);
+    assert!(
+        sandbox
+            .path(&format!("hf/hub/models--o--r/snapshots/{COMMIT}/m-Q8_0-00002-of-00002.gguf"))
+            .is_file()
+    );
+    assert_eq!(sandbox.run("verify pinned.json -o json").exits(0).column("status"), ["ok"; 2]);
+    assert!(hub.requests().iter().all(|request| request.contains(&format!("bearer {TOKEN}"))));
+    assert_no_token(&sandbox, &ran);
+
+    sandbox.run("bench -hf o/r:Q8_0 --offline --manifest pinned.json -p 4 -n 0 -r 1").exits(0);
+    sandbox.run("pull o/r --offline").refuses(&["offline", "Q4_K_M"]);
+    assert!(hub.requests().is_empty());
+    sandbox.run("pull o/r:Q6_K").refuses(&["no Q6_K", "Q4_K_M, Q8_0"]);
+    sandbox.run(&format!("pull -hf o/r -hff {WEIGHTS}")).exits(0);
+}
+
+#[test]
+fn safetensors_with_a_quant_are_made_once() {
+    let sandbox = Sandbox::new();
+    sandbox.synth("llama", "BF16", "repo");
+    let (sandbox, hub) = connect(sandbox, "repo");
+    let command = "bench -hf o/r:Q8_0 -e llama,candle -p 4 -n 0 -r 1 -t 1 -o json";
+    let hashes = sandbox.run(command).exits(0).column("model_sha256");
+    assert_eq!(hashes[0], hashes[1]);
+    hub.requests();
+    assert!(!sandbox.run(command).exits(0).stderr.contains("quantizing"));
+    assert!(hub.requests().iter().all(|request| request.contains("/api/")));
+    sandbox.run("synth o/r --out from-hub.gguf").exits(0);
+}
+
+#[test]
+fn a_refusal_is_explained_and_stores_nothing() {
+    for path in ["/revision/", "/resolve/"] {
+        for (code, word) in
+            [(401, "token"), (403, "denied"), (404, "no such"), (429, "try again later")]
+        {
+            let (sandbox, hub) = gguf_repository();
+            hub.suffer(path, Trouble::Status(code), 20);
+            assert_no_token(
+                &sandbox,
+                &sandbox.run("pull o/r").refuses(&["o/r", &code.to_string(), word]),
+            );
+            assert!(!has_model(&sandbox));
+        }
+    }
+}
+
+#[test]
+fn passing_troubles_are_overcome() {
+    for troubles in [
+        &[Trouble::Status(429), Trouble::Status(503)][..],
+        &[Trouble::CutBody],
+        &[Trouble::CutBody, Trouble::IgnoresRange],
+        &[Trouble::WrongBytes],
+    ] {
+        let (sandbox, hub) = gguf_repository();
+        troubles.iter().for_each(|trouble| hub.suffer("/resolve/", trouble.clone(), 1));
+        let path = sandbox.run("pull o/r -o json").exits(0).json()["path"].clone();
+        assert!(
+            std::fs::read(path.as_str().unwrap()).unwrap() == sandbox.read("m.gguf"),
+            "{troubles:?}"
+        );
+    }
+}
+
+#[test]
+fn lasting_troubles_leave_no_model_and_the_next_pull_succeeds() {
+    for (trouble, cause, resumes) in [
+        (Trouble::CutBody, "failed 4 times", true),
+        (Trouble::Stall, "stalled", true),
+        (Trouble::WrongBytes, "expected size and hash", false),
+    ] {
+        let (sandbox, hub) = gguf_repository();
+        hub.suffer("/resolve/", trouble, 20);
+        sandbox.run("pull o/r").refuses(&[WEIGHTS, cause]);
+        assert!(!has_model(&sandbox));
+        hub.state.lock().unwrap().troubles.clear();
+        hub.requests();
+        sandbox.run("pull o/r").exits(0);
+        assert_eq!(hub.requests().iter().any(|request| request.contains("range: bytes=")), resumes);
+    }
+}
+
+#[test]
+fn a_killed_pull_leaves_no_model() {
+    let (sandbox, hub) = gguf_repository();
+    hub.suffer("/resolve/", Trouble::Stall, 1);
+    let mut child =
+        sandbox.command("pull o/r").stderr(std::process::Stdio::null()).spawn().unwrap();
+    while !sandbox.files("hf").iter().any(|file| file.metadata().unwrap().len() > 1000)
+        && child.try_wait().unwrap().is_none()
+    {
+        std::thread::yield_now();
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(!has_model(&sandbox));
+    sandbox.run("pull o/r").exits(0);
+}
+
+#[test]
+fn a_damaged_cache_is_repaired_online_and_refused_offline() {
+    let (sandbox, _hub) = gguf_repository();
+    let path = sandbox.run("pull o/r -o json").exits(0).json()["path"].as_str().unwrap().to_owned();
+    let mut bytes = sandbox.read("m.gguf");
+    *bytes.last_mut().unwrap() ^= 1;
+    std::fs::write(&path, bytes).unwrap();
+    sandbox.run("pull o/r --offline").refuses(&["damaged"]);
+    sandbox.run("pull o/r").exits(0);
+    assert!(std::fs::read(path).unwrap() == sandbox.read("m.gguf"));
+}
+
+#[test]
+fn the_token_goes_to_no_other_host() {
+    let (sandbox, hub) = gguf_repository();
+    let other = StandIn::serving(hub.state.lock().unwrap().files.clone());
+    hub.suffer("/tree/", Trouble::Elsewhere(other.address.clone()), 1);
+    hub.suffer("/resolve/", Trouble::Elsewhere(other.address.clone()), 1);
+    sandbox.run("pull o/r").exits(0);
+    let seen = other.requests().join("\n");
+    assert!(
+        seen.contains("/tree/") && seen.contains("/resolve/") && !seen.contains("authorization"),
+        "{seen}"
+    );
+}
+
+#[test]
+fn an_unreachable_hub_is_named_as_the_cause() {
+    let mut sandbox = Sandbox::new();
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    sandbox.variables =
+        vec![("HF_ENDPOINT", format!("http://{closed}")), ("HF_HUB_OFFLINE", "0".into())];
+    sandbox.run("bench").refuses(&["SmolLM2-135M-Instruct", "cannot reach the hub"]);
+    sandbox.run("bench -hf o/r").refuses(&["o/r", "cannot reach the hub"]);
+}

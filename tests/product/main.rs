@@ -1,0 +1,19 @@
+//! Tests of the library and the command line on tiny synthetic models. One binary links the engines once.
+
+mod bad_input;
+mod bench;
+mod caches;
+mod conversion;
+mod hub;
+mod making;
+mod memory;
+mod stand_in;
+mod support;
+mod sweeps;
+mod tiny;
+mod verify;
+#[cfg(target_os = "linux")]
+mod workers;
+
+#[global_allocator]
+static ALLOCATOR: llm_dyno::CountingAllocator = llm_dyno::CountingAllocator;

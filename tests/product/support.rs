@@ -1,0 +1,190 @@
+//! A folder of its own for each test, and the binary run inside it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use llm_dyno::engine::{self, Engine};
+use llm_dyno::units::Tokens;
+use llm_dyno::{EngineKind, Model, Settings, Source, Store};
+use serde_json::Value;
+
+use crate::tiny;
+
+pub struct Sandbox {
+    folder: tempfile::TempDir,
+    pub variables: Vec<(&'static str, String)>,
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<std::process::Output> for Ran {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        self
+    }
+
+    /// Exit 2, no results, and a message with all these words.
+    #[track_caller]
+    pub fn refuses(self, words: &[&str]) -> Self {
+        let ran = self.exits(2);
+        assert!(
+            ran.stdout.is_empty() && words.iter().all(|word| ran.stderr.contains(word)),
+            "{words:?}: {ran:?}"
+        );
+        ran
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    /// One field of every row.
+    pub fn column(&self, field: &str) -> Vec<Value> {
+        self.json().as_array().unwrap().iter().map(|row| row[field].clone()).collect()
+    }
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), variables: Vec::new() }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Every file below a folder, hidden ones too.
+    pub fn files(&self, folder: &str) -> Vec<PathBuf> {
+        let entries =
+            walkdir::WalkDir::new(self.path(folder)).sort_by_file_name().into_iter().flatten();
+        entries
+            .filter(|entry| !entry.file_type().is_dir())
+            .map(walkdir::DirEntry::into_path)
+            .collect()
+    }
+
+    /// Offline, unless a test gives it a hub.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
+        command.args(words.split_whitespace()).current_dir(self.folder.path());
+        for (name, _) in std::env::vars()
+            .filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGINGFACE_"))
+        {
+            command.env_remove(name);
+        }
+        command
+            .env("DYNO_CACHE", self.path("cache"))
+            .env("HF_HOME", self.path("hf"))
+            .env("OLLAMA_MODELS", self.path("ollama"));
+        command.env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "*").envs(self.variables.clone());
+        command
+    }
+
+    pub fn run(&self, words: &str) -> Ran {
+        self.command(words).output().unwrap().into()
+    }
+
+    /// Makes `name` from a config: a GGUF if it ends so, and else a folder of safetensors.
+    pub fn synth_from(&self, config: &Value, quant: &str, name: &str) {
+        self.write("config.json", config.to_string());
+        let format = if name.ends_with(".gguf") { "gguf" } else { "safetensors" };
+        self.run(&format!("synth config.json --quant {quant} --format {format} --out {name}"))
+            .exits(0);
+    }
+
+    pub fn synth(&self, family: &str, quant: &str, name: &str) {
+        self.synth_from(&tiny::config(family), quant, name);
+    }
+
+    /// With `m.gguf`, a tiny llama.
+    pub fn with_model() -> Self {
+        let sandbox = Self::new();
+        sandbox.synth("llama", "Q8_0", "m.gguf");
+        sandbox
+    }
+
+    pub fn model(&self, name: &str) -> Model {
+        Store::default().get(&Source::Path(self.path(name))).unwrap()
+    }
+
+    pub fn engine(&self, name: &str, settings: &Settings, capacity: u32) -> Box<dyn Engine> {
+        engine::loader(&self.model(name), settings.engine).open(settings, Tokens(capacity)).unwrap()
+    }
+}
+
+/// One thread, since tests run side by side.
+pub fn settings(engine: EngineKind) -> Settings {
+    Settings { n_threads: 1, ..Settings::new(engine) }
+}
+
+pub fn tokens(count: u32) -> Vec<u32> {
+    (0..count).map(|index| (index * index * 31 + index * 7 + 3) % 509).collect()
+}
+
+pub fn logits(engine: &mut dyn Engine, tokens: &[u32]) -> Vec<f32> {
+    engine.feed(tokens).unwrap();
+    engine.synchronize().unwrap();
+    engine.logits().unwrap().to_vec()
+}
+
+/// The largest difference. Synthetic logits have a spread of about 1.
+pub fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert!(a.len() == b.len() && a.iter().chain(b).all(|logit| logit.is_finite()));
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+}
+
+/// Writes the tensors of a GGUF again as `STEM-0000N-of-00002.gguf`.
+pub fn split_gguf(source: &Path, stem: &Path) {
+    use candle_core::quantized::gguf_file::{self, Content, Value};
+    let mut file = std::fs::File::open(source).unwrap();
+    let content = Content::read(&mut file).unwrap();
+    let names = Vec::from_iter(content.tensor_infos.keys());
+    for (number, half) in names.chunks(names.len().div_ceil(2)).enumerate() {
+        let marks = [
+            ("split.no", Value::U16(number as u16)),
+            ("split.count", Value::U16(2)),
+            ("split.tensors.count", Value::I32(names.len() as i32)),
+        ];
+        let own = content
+            .metadata
+            .iter()
+            .filter(|_| number == 0)
+            .map(|(key, value)| (key.as_str(), value));
+        let metadata: Vec<_> = own.chain(marks.iter().map(|(key, value)| (*key, value))).collect();
+        let tensors = Vec::from_iter(
+            half.iter()
+                .map(|name| content.tensor(&mut file, name, &candle_core::Device::Cpu).unwrap()),
+        );
+        let named: Vec<_> = half.iter().map(|name| name.as_str()).zip(&tensors).collect();
+        let mut shard =
+            std::fs::File::create(format!("{}-0000{}-of-00002.gguf", stem.display(), number + 1))
+                .unwrap();
+        gguf_file::write(&mut shard, &metadata, &named).unwrap();
+    }
+}
