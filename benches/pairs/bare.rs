@@ -1,7 +1,7 @@
 //! Each engine in a loop of its own, with nothing of llm-dyno in between.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::quantized::gguf_file::Content;
@@ -14,6 +14,8 @@ use llama_cpp_2::model::LlamaModel;
 use llama_cpp_2::token::LlamaToken;
 use llm_dyno::{Settings, Test};
 
+use super::Timer;
+
 /// The position and length of each call.
 fn calls(test: Test) -> impl Iterator<Item = (u32, u32)> {
     let prompt = Some((0, test.n_prompt.0)).filter(|(_, length)| *length > 0);
@@ -24,10 +26,10 @@ fn token() -> u32 {
     rand::random_range(0..256)
 }
 
-pub fn candle(path: &Path) -> Result<impl FnMut(Test) -> Result<Duration> + use<>> {
+pub fn candle(path: &Path) -> Result<Timer> {
     let mut file = std::io::BufReader::new(std::fs::File::open(path)?);
     let mut model = ModelWeights::from_gguf(Content::read(&mut file)?, &mut file, &Device::Cpu)?;
-    Ok(move |test| {
+    Ok(Box::new(move |test| {
         model.clear_kv_cache();
         let clock = Instant::now();
         for (position, length) in calls(test) {
@@ -35,26 +37,22 @@ pub fn candle(path: &Path) -> Result<impl FnMut(Test) -> Result<Duration> + use<
             model.forward(&tokens.unsqueeze(0)?, position as usize)?;
         }
         Ok(clock.elapsed())
-    })
+    }))
 }
 
-/// Lends `user` a timer of batches with an entry for each sequence.
-pub fn with_llama(
-    path: &Path,
-    settings: &Settings,
-    user: impl FnOnce(&mut dyn FnMut(Test) -> Result<Duration>) -> Result<()>,
-) -> Result<()> {
-    let mut backend = LlamaBackend::init()?;
-    backend.void_logs();
-    let model = LlamaModel::load_from_file(&backend, path, &Default::default())?;
+/// Each batch has an entry for every sequence.
+pub fn llama(backend: &LlamaBackend, path: &Path, settings: &Settings) -> Result<Timer> {
+    // Leaked, since the context borrows it.
+    let model =
+        Box::leak(Box::new(LlamaModel::load_from_file(backend, path, &Default::default())?));
     let (sequences, threads) = (settings.n_parallel, settings.n_threads as i32);
     let params = LlamaContextParams::default()
         .with_n_ctx((256 * sequences).try_into().ok())
         .with_n_seq_max(sequences);
-    let mut context = model
-        .new_context(&backend, params.with_n_threads(threads).with_n_threads_batch(threads))?;
+    let mut context =
+        model.new_context(backend, params.with_n_threads(threads).with_n_threads_batch(threads))?;
     let mut batch = LlamaBatch::new(2048, 1);
-    user(&mut |test| {
+    Ok(Box::new(move |test| {
         context.clear_kv_cache();
         let clock = Instant::now();
         for (start, length) in calls(test) {
@@ -73,5 +71,5 @@ pub fn with_llama(
             context.synchronize();
         }
         Ok(clock.elapsed())
-    })
+    }))
 }

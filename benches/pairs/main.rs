@@ -10,13 +10,16 @@ use anyhow::Result;
 use clap::Parser;
 use llm_dyno::record::{CacheType, Fill, Phase, Switch};
 use llm_dyno::units::Tokens;
-use llm_dyno::{EngineKind, Model, Rig, Settings, Source, Store, Test};
+use llm_dyno::{EngineKind, Rig, Settings, Source, Store, Test};
 use statrs::distribution::{Binomial, DiscreteCDF};
 
 #[derive(Parser)]
 struct Arguments {
     #[arg(long, default_value_t = 40)]
     pairs: usize,
+    /// Two loads of one model can differ by several percent, so the pairs are spread over this many
+    #[arg(long, default_value_t = 10)]
+    loads: usize,
     #[command(subcommand)]
     study: Study,
 }
@@ -41,11 +44,11 @@ enum Study {
         np: u32,
     },
     /// One model beside another
-    Models { ours: Source, baseline: Source },
+    Models { ours: PathBuf, baseline: PathBuf },
     /// candle beside a bare loop over its `forward`, on a llama GGUF
-    Candle { model: Source },
+    Candle { model: PathBuf },
     /// Several sequences beside a bare batched loop
-    Batch { model: Source, sequences: u32 },
+    Batch { model: PathBuf, sequences: u32 },
 }
 
 /// Runs both in random order.
@@ -71,45 +74,50 @@ fn summary(mut values: Vec<f64>) -> String {
     format!("{median:.3} ({:.3} to {:.3})", values[outside], values[count - 1 - outside])
 }
 
-/// Prints our rate over the baseline's for each test.
-fn race(
-    pairs: usize,
-    tests: &[Test],
-    mut ours: impl FnMut(Test) -> Result<Duration>,
-    mut baseline: impl FnMut(Test) -> Result<Duration>,
-) -> Result<()> {
-    for &test in tests {
-        let mut ratio = || {
-            pair(|| ours(test), || baseline(test))
-                .map(|(ours, baseline)| baseline.div_duration_f64(ours))
-        };
-        ratio()?;
-        println!("{test}: {}", summary((0..pairs).map(|_| ratio()).collect::<Result<_>>()?));
+type Timer = Box<dyn FnMut(Test) -> Result<Duration>>;
+
+impl Arguments {
+    /// Prints our rate over the baseline's for each test.
+    fn race(
+        &self,
+        tests: [Test; 2],
+        ours: impl Fn() -> Result<Timer>,
+        baseline: impl Fn() -> Result<Timer>,
+    ) -> Result<()> {
+        let mut ratios = tests.map(|test| (test, Vec::new()));
+        for _ in 0..self.loads {
+            let (mut ours, mut baseline) = pair(&ours, &baseline)?;
+            for (test, ratios) in &mut ratios {
+                for round in 0..=self.pairs.div_ceil(self.loads) {
+                    let (ours, baseline) = pair(|| ours(*test), || baseline(*test))?;
+                    // The first round is the warm-up.
+                    ratios.extend((round > 0).then(|| baseline.div_duration_f64(ours)));
+                }
+            }
+        }
+        ratios.into_iter().for_each(|(test, ratios)| println!("{test}: {}", summary(ratios)));
+        Ok(())
     }
-    Ok(())
 }
 
-fn timer(
-    model: &Model,
-    settings: &Settings,
-    depth: u32,
-    fill: Fill,
-) -> Result<impl FnMut(Test) -> Result<Duration> + use<>> {
-    let mut rig = Rig::open(model, settings, Tokens(depth + 256))?;
-    Ok(move |test: Test| {
+fn timer(source: &Source, settings: &Settings, depth: u32, fill: Fill) -> Result<Timer> {
+    let mut rig = Rig::open(&Store::default().get(source)?, settings, Tokens(depth + 256))?;
+    Ok(Box::new(move |test| {
         rig.reach(test.n_depth, Some(fill))?;
         Ok(rig.sample(Phase::Prefill, test.n_prompt)? + rig.sample(Phase::Decode, test.n_gen)?)
-    })
+    }))
 }
 
 fn main() -> Result<()> {
-    let Arguments { pairs, study } =
-        Arguments::parse_from(std::env::args().filter(|word| word != "--bench"));
-    let (store, llama) = (Store::default(), Settings::new(EngineKind::Llama));
-    let short = [Test::prefill(64), Test::decode(8)];
-    match study {
-        Study::Peer { llama_bench, flags } => peer::compare(pairs, &llama_bench, &flags),
-        Study::Fill { model, depth, fa, cache, np } => {
+    let arguments = Arguments::parse_from(std::env::args().filter(|word| word != "--bench"));
+    let llama = Settings::new(EngineKind::Llama);
+    let short = [Test::prefill(32), Test::decode(4)];
+    let plain = |path: &PathBuf, settings: &Settings| {
+        timer(&Source::Path(path.clone()), settings, 0, Fill::Computed)
+    };
+    match &arguments.study {
+        Study::Peer { llama_bench, flags } => peer::compare(arguments.pairs, llama_bench, flags),
+        &Study::Fill { ref model, depth, fa, cache, np } => {
             let settings = Settings {
                 flash_attn: fa,
                 type_k: Some(cache),
@@ -117,34 +125,27 @@ fn main() -> Result<()> {
                 n_parallel: np,
                 ..llama
             };
-            let (model, tests) = (
-                store.get(&model)?,
-                [Test::prefill(64), Test::decode(2)].map(|test| test.at_depth(depth)),
-            );
-            race(
-                pairs,
-                &tests,
-                timer(&model, &settings, depth, Fill::Fast)?,
-                timer(&model, &settings, depth, Fill::Computed)?,
-            )
+            let filled = |fill| timer(model, &settings, depth, fill);
+            let tests = [Test::prefill(64), Test::decode(4)].map(|test| test.at_depth(depth));
+            arguments.race(tests, || filled(Fill::Fast), || filled(Fill::Computed))
         }
-        Study::Models { ours, baseline } => race(
-            pairs,
-            &short,
-            timer(&store.get(&ours)?, &llama, 0, Fill::Computed)?,
-            timer(&store.get(&baseline)?, &llama, 0, Fill::Computed)?,
+        Study::Models { ours, baseline } => {
+            arguments.race(short, || plain(ours, &llama), || plain(baseline, &llama))
+        }
+        Study::Candle { model } => arguments.race(
+            short,
+            || plain(model, &Settings::new(EngineKind::Candle)),
+            || bare::candle(model),
         ),
-        Study::Candle { model } => {
-            let model = store.get(&model)?;
-            let ours = timer(&model, &Settings::new(EngineKind::Candle), 0, Fill::Computed)?;
-            race(pairs, &short, ours, bare::candle(model.files.path())?)
-        }
         Study::Batch { model, sequences } => {
-            let settings = Settings { n_parallel: sequences, ..llama };
-            let model = store.get(&model)?;
-            bare::with_llama(model.files.path(), &settings, |baseline| {
-                race(pairs, &short, timer(&model, &settings, 0, Fill::Computed)?, baseline)
-            })
+            let settings = Settings { n_parallel: *sequences, ..llama };
+            let mut backend = llama_cpp_2::llama_backend::LlamaBackend::init()?;
+            backend.void_logs();
+            arguments.race(
+                short,
+                || plain(model, &settings),
+                || bare::llama(&backend, model, &settings),
+            )
         }
     }
 }

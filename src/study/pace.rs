@@ -21,6 +21,8 @@ const MIN_BUDGET: Nanos = Nanos::from_millis(1000);
 const TIGHT: Margin = Margin(0.02);
 const TIGHT_SAMPLES: usize = 8;
 const TIGHT_TIME: Nanos = Nanos::from_millis(500);
+/// Two prompts that disagree give an interval wider than this, and a third is worth its time.
+const LOOSE: Margin = Margin(0.25);
 const MAX_PASSES: usize = 100;
 
 /// The most by which timing only the start of a generation may overstate its rate.
@@ -128,15 +130,16 @@ impl Pace {
         if passes < self.least_passes() || self.repetitions.is_some() {
             return passes >= self.least_passes();
         }
-        let is_tight = row
-            .estimate(None)
-            .and_then(|estimate| estimate.margin)
-            .is_some_and(|margin| margin <= TIGHT);
+        let margin = row.estimate(None).and_then(|estimate| estimate.margin);
+        let is_tight = margin.is_some_and(|margin| margin <= TIGHT);
         let samples = if self.test.n_prompt > Tokens::ZERO {
             passes
         } else {
             row.passes.iter().map(Vec::len).sum()
         };
+        if samples == 2 && margin > Some(LOOSE) {
+            return false;
+        }
         let half_a_pass = Nanos(self.spent.0 / passes as u64 / 2);
         passes >= MAX_PASSES
             || self.spent + half_a_pass >= self.budget
@@ -197,7 +200,8 @@ impl Pace {
             };
             span(n_gen.0) / span(affordable) - 1.0 <= MAX_SHORTENING_BIAS
         };
-        if is_fair(1) && is_fair(CACHE_STEP) { Tokens(affordable) } else { n_gen }
+        let is_worth_it = affordable <= n_gen.0 / 4 * 3;
+        if is_worth_it && is_fair(1) && is_fair(CACHE_STEP) { Tokens(affordable) } else { n_gen }
     }
 
     /// Files the sample that `next` asked for. Returns whether it completed a pass.
@@ -294,7 +298,8 @@ mod tests {
     #[test]
     fn intervals_cover_the_truth_under_this_stopping_rule() {
         const TRIALS: usize = 2000;
-        for test in [Test::prefill(100), Test::prefill(512), Test::decode(128)] {
+        for test in [Test::prefill(100), Test::prefill(512), Test::prefill(2000), Test::decode(128)]
+        {
             let mut noise = Noise::new(0.5, test.length().0.into());
             let truth = 1000.0 * noise.mean_speed();
             let covers = |_: &usize| {
