@@ -10,6 +10,11 @@ fn main() {
         .compile("dyno_shim");
     println!("cargo::rerun-if-changed=src/native/shim.cpp");
 
+    // A CUDA build has llama.cpp as shared libraries, which its build script puts beside the binary.
+    if env::var_os("CARGO_FEATURE_CUDA").is_some() && env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux") {
+        println!("cargo::rustc-link-arg=-Wl,--disable-new-dtags,-rpath,$ORIGIN");
+    }
+
     // Records name the instructions that the Rust side, and so candle, was compiled for.
     let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
     println!("cargo::rustc-env=DYNO_TARGET_FEATURES={features}");

@@ -25,6 +25,7 @@ pub mod record;
 pub mod report;
 pub mod stats;
 pub mod study;
+pub mod telemetry;
 pub mod units;
 pub mod worker;
 

@@ -124,6 +124,16 @@ impl fmt::Display for Rate {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Joules(pub f64);
+
+impl fmt::Display for Joules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 < 1.0 { write!(f, "{:.2} mJ", 1e3 * self.0) } else { write!(f, "{:.2} J", self.0) }
+    }
+}
+
 /// A SHA-256 digest, written as lowercase hex.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]

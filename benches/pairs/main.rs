@@ -3,13 +3,15 @@
 mod bare;
 mod peer;
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use llm_dyno::record::{CacheType, Fill, Phase, Switch};
-use llm_dyno::units::Tokens;
+use llm_dyno::record::{Activity, CacheType, Fill, Phase, Switch};
+use llm_dyno::telemetry::{Clock, Sampler, Subject};
+use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::{EngineKind, Rig, Settings, Source, Store, Test};
 use statrs::distribution::{Binomial, DiscreteCDF};
 
@@ -43,6 +45,8 @@ enum Study {
         #[arg(long, default_value_t = 1)]
         np: u32,
     },
+    /// With the sensors read at this interval, beside without
+    Telemetry { model: PathBuf, millis: u64 },
     /// One model beside another
     Models { ours: PathBuf, baseline: PathBuf },
     /// candle beside a bare loop over its `forward`, on a llama GGUF
@@ -108,6 +112,22 @@ fn timer(source: &Source, settings: &Settings, depth: u32, fill: Fill) -> Result
     }))
 }
 
+/// Both sides are one rig. Each span is long enough to hold a reading.
+fn telemetry(pairs: usize, timer: Timer, interval: Nanos) -> Result<()> {
+    let (timer, sampler) = (RefCell::new(timer), Sampler::start(interval, Clock::starting_at(Nanos::ZERO), None));
+    let subject = Subject { row: 0, phase: Activity::Decode, process: std::process::id(), gpus: Vec::new() };
+    let per_token = timer.borrow_mut()(Test::decode(32))?.as_secs_f64() / 32.0;
+    let test = Test::decode((1.2 * interval.seconds() / per_token).ceil().min(256.0) as u32);
+    let time = |subject: Option<&Subject>| {
+        sampler.enter(subject.cloned());
+        timer.borrow_mut()(test).inspect(|_| sampler.enter(None))
+    };
+    let ratio = |_| pair(|| time(Some(&subject)), || time(None)).map(|(on, off)| off.div_duration_f64(on));
+    println!("{test}: {}", summary((0..pairs).map(ratio).collect::<Result<_>>()?));
+    println!("{:.1} readings for each span, with the one at its end", sampler.take_readings().len() as f64 / pairs as f64);
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse_from(std::env::args().filter(|word| word != "--bench"));
     let llama = Settings::new(EngineKind::Llama);
@@ -129,6 +149,7 @@ fn main() -> Result<()> {
             let tests = [Test::prefill(64), Test::decode(4)].map(|test| test.at_depth(depth));
             arguments.race(tests, || filled(Fill::Fast), || filled(Fill::Computed))
         }
+        Study::Telemetry { model, millis } => telemetry(arguments.pairs, plain(model, &llama)?, Nanos::from_millis(*millis)),
         Study::Models { ours, baseline } => {
             arguments.race(short, || plain(ours, &llama), || plain(baseline, &llama))
         }

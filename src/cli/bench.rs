@@ -5,13 +5,13 @@ use anyhow::{Context, Result, anyhow};
 use llm_dyno::formats::{Fields, llama_bench};
 use llm_dyno::record::{Fill, Record, RecordFile, Sampling, Status};
 use llm_dyno::report::{self, Table};
-use llm_dyno::study::{Event, Sweep, check_row_count};
+use llm_dyno::study::{Event, Inventory, Sweep, check_row_count};
 use llm_dyno::units::Nanos;
 use llm_dyno::{Progress, Test};
 
 use super::lists::{self, One, Range, values};
-use super::measuring::{Measuring, print_notes};
-use super::{Outcome, devices, output};
+use super::measuring::{Measuring, nvml_library, print_notes};
+use super::{Outcome, output};
 
 /// Time prefill and decode. Takes llama-bench's flags
 #[derive(clap::Args)]
@@ -78,6 +78,9 @@ struct Work {
     /// A pause before each row
     #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
     delay: Option<Nanos>,
+    /// The time between readings of the sensors; 0 turns them off
+    #[arg(long, value_name = "MS", default_value_t = 250)]
+    telemetry: u32,
     /// Time the very first samples too
     #[arg(long)]
     no_warmup: bool,
@@ -115,7 +118,7 @@ impl Work {
             budget_ns: budget,
             warm_up: !no_warmup,
             fill,
-            delay_ns: delay.unwrap_or_default(),
+            delay_ns: delay.unwrap_or_default(), telemetry_ns: (self.telemetry > 0).then(|| Nanos::from_millis(self.telemetry.into())),
         }
     }
 }
@@ -169,7 +172,8 @@ fn names_no_cases(words: &[String]) -> bool {
 impl Bench {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         if self.list_devices {
-            return output::print(&devices::table().to_string()).map(|()| Outcome::Fine);
+            let inventory = Inventory::take(nvml_library().as_deref());
+return output::print(&report::machine::inventory_table(&inventory).to_string()).map(|()| Outcome::Fine);
         }
         let (mut sweep, file) = match &self.resume {
             Some(path) => {

@@ -69,22 +69,25 @@ impl Measuring {
         Ok(models)
     }
 
-    /// From here on, Ctrl-C stops the study and not the program.
     pub fn runner(&self) -> Result<Runner> {
-        let interrupt = Interrupt::default();
-        let handle = interrupt.clone();
-        ctrlc::set_handler(move || handle.raise())?;
-        Ok(Runner {
-            placement: Placement::Workers {
-                program: std::env::current_exe()?,
-                verbose: self.verbose,
-            },
-            interrupt,
-        })
+        runner(self.verbose)
     }
+}
+
+/// From here on, Ctrl-C stops the study and not the program.
+pub fn runner(verbose: bool) -> Result<Runner> {
+    let interrupt = Interrupt::default();
+    let handle = interrupt.clone();
+    ctrlc::set_handler(move || handle.raise())?;
+    Ok(Runner { placement: Placement::Workers { program: std::env::current_exe()?, verbose }, interrupt, nvml_library: nvml_library() })
+}
+
+pub fn nvml_library() -> Option<PathBuf> {
+    std::env::var_os("DYNO_NVML_LIBRARY").map(PathBuf::from)
 }
 
 pub fn print_notes(record: &Record) {
     notes::notes(record).iter().for_each(|note| say("note", note));
+    notes::warnings(record).iter().for_each(|warning| say("warning", warning));
     notes::errors(record).iter().for_each(|error| say("error", error));
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod gpu_check;
 mod grid;
 mod lists;
 mod manifest;
@@ -11,6 +12,7 @@ mod models;
 mod output;
 mod pull;
 mod quantize;
+mod serve_rpc;
 mod spelling;
 mod synth;
 mod verify;
@@ -35,6 +37,8 @@ enum Command {
     Manifest(manifest::Manifest),
     Verify(verify::Verify),
     Devices(devices::Devices),
+    ServeRpc(serve_rpc::ServeRpc),
+    GpuCheck(gpu_check::CheckGpu),
     #[command(hide = true)]
     Worker,
 }
@@ -78,6 +82,8 @@ fn run() -> Result<Outcome> {
         Command::Manifest(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Devices(command) => command.run(),
+        Command::ServeRpc(command) => command.run(),
+        Command::GpuCheck(command) => command.run(&words),
         Command::Worker => llm_dyno::worker::serve(),
     }
 }

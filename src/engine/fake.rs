@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::{Capabilities, Engine, Loader};
 use crate::error::{Error, Result};
-use crate::record::{CPU, CacheType, Effective, Memory, Settings, Test};
+use crate::record::{CPU, CacheType, Effective, Memory, Placed, Settings, Test};
 use crate::units::Tokens;
 
 /// What goes wrong once the cache reaches a position.
@@ -22,6 +22,10 @@ pub struct Fake {
     pub fault: Option<Fault>,
     /// Opening with a larger capacity fails.
     pub largest: Option<Tokens>,
+    /// The GPU that it claims to run on.
+    pub gpu: Option<Placed>,
+    /// How long each call of `feed` takes.
+    pub pause: std::time::Duration,
     pub computed: Rc<Cell<u64>>,
 }
 
@@ -56,8 +60,7 @@ impl Loader for Fake {
             type_k: CacheType::F32,
             type_v: CacheType::F32,
             compute_type: "f32".into(),
-            layers: [(CPU.to_owned(), 1)].into(),
-            gpus: Vec::new(),
+            placement: vec![Placed { layers: 1, ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU)) }],
             ignored_window: None,
         };
         let (position, mark) = (Tokens::ZERO, Tokens::ZERO);
@@ -95,6 +98,7 @@ impl Engine for FakeEngine {
         if Some(end) > self.effective.n_ctx {
             return Err(Error::Engine("the cache is full".into()));
         }
+        std::thread::sleep(self.fake.pause);
         self.fake.computed.update(|computed| computed + tokens.len() as u64);
         (self.position, self.logits) = match self.fake.fault {
             Some(Fault::DropsTokens(from)) if end >= from => (self.position, self.logits),

@@ -1,5 +1,6 @@
 //! The inference engines, behind one narrow trait.
 
+mod backends;
 mod candle;
 pub mod fake;
 mod llama;
@@ -82,6 +83,12 @@ pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
 }
 
 pub use crate::native::backend::{Device, devices};
+
+/// Serves llama.cpp's RPC until the process ends. Without `devices`: every GPU, or else the CPU.
+pub fn serve_rpc(address: std::net::SocketAddrV4, devices: &[String], threads: u32) -> Result<std::convert::Infallible> {
+    devices.iter().try_for_each(|device| backends::require_feature(device))?;
+    crate::native::rpc::serve(address, devices, threads)
+}
 
 pub fn build(engine: EngineKind) -> EngineBuild {
     match engine {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{Fields, fields};
 use crate::record::{CPU, Effective, LoadMode, Memory, Phase, Record, Row, Switch};
 use crate::stats;
+use crate::telemetry::{self, Concern, Conditions, Energy};
 use crate::units::Tokens;
 
 /// The rows that have a result.
@@ -13,15 +14,15 @@ pub fn rows(record: &Record) -> Vec<Fields> {
 }
 
 pub fn row_fields(record: &Record, row: &Row) -> Fields {
-    [identity(record, row), settings(row), times(row), additions(record, row)]
+    [identity(record, row), settings(row), times(row), additions(record, row), conditions(record, row)]
         .into_iter()
         .flat_map(fields)
         .collect()
 }
 
-/// The kinds of device that hold layers: `CPU`, `CUDA`, `CUDA,CPU`.
+/// The kinds of device that do the work: `CPU`, `CUDA`, `CUDA,CPU`.
 fn backends(effective: &Effective) -> String {
-    let kinds = effective.layers.keys().map(|device| device.trim_end_matches(char::is_numeric));
+    let kinds = effective.placement.iter().filter(|placed| placed.layers > 0 || !placed.is_cpu()).map(|placed| placed.device.trim_end_matches(char::is_numeric));
     let mut kinds: Vec<_> = kinds.collect();
     kinds.dedup();
     kinds.sort_by_key(|kind| *kind == CPU);
@@ -38,7 +39,7 @@ fn identity(record: &Record, row: &Row) -> Value {
         "build_commit": record.build_of(row.settings.engine).map(|build| &build.version),
         "build_number": null,
         "cpu_info": record.machine.cpu,
-        "gpu_info": effective.map(|effective| effective.gpus.join(", ")),
+        "gpu_info": effective.map(|effective| Vec::from_iter(effective.gpus().filter_map(|gpu| gpu.description.as_deref())).join(", ")),
         "backends": effective.map(backends),
         "model_filename": model.name,
         "model_type": if facts.synthetic { description + " (synthetic)" } else { description },
@@ -147,11 +148,37 @@ fn additions(record: &Record, row: &Row) -> Value {
         "bits_per_weight": model.facts.bits_per_weight(),
         "compute_type": effective.map(|effective| &effective.compute_type),
         "synthetic": model.facts.synthetic,
-        "contention_suspected": null,
     })
 }
 
-/// CSV and SQL have no place for the samples.
+fn conditions(record: &Record, row: &Row) -> Value {
+    let (conditions, warnings) = (Conditions::of(record, row).unwrap_or_default(), telemetry::warnings(record, row));
+    let (effective, energy, unified) = (row.effective.as_ref(), Energy::of(record, row), conditions.unified_memory);
+    let per_token = energy.as_ref().ok().map(Energy::per_token);
+    let is_judged = conditions.other_processes_cpus.is_some() && row.error().is_none();
+    json!({
+        "contention_suspected": is_judged.then(|| warnings.iter().any(|warning| warning.kind == Concern::Contention)),
+        "concerns": Vec::from_iter(warnings.iter().map(|warning| warning.kind.to_string())).join(","),
+        "warnings": warnings,
+        "cpu_only": effective.map(Effective::is_cpu_only),
+        "placement": effective.map_or(&[][..], |effective| &effective.placement),
+        "other_processes_cpus": conditions.other_processes_cpus,
+        "cpu_ns": conditions.cpu_ns,
+        "peak_resident_bytes": conditions.peak_resident_bytes,
+        "peak_private_bytes": conditions.peak_private_bytes,
+        "peak_vram_bytes": conditions.peak_vram_bytes,
+        "vram_source": conditions.vram_source,
+        "unified_base_bytes": unified.map(|memory| memory.base_bytes),
+        "unified_peak_bytes": unified.map(|memory| memory.peak_bytes),
+        "unified_increase_bytes": unified.map(|memory| memory.increase_bytes),
+        "joules_per_token": per_token,
+        "tokens_per_joule": per_token.map(|joules| joules.0.recip()),
+        "energy_source": energy.as_ref().ok().map(|energy| energy.source),
+        "energy_absent": energy.err(),
+    })
+}
+
+/// CSV and SQL have no place for lists.
 fn scalars(row: &Fields) -> impl Iterator<Item = (&String, &Value)> {
     row.iter().filter(|(_, value)| !value.is_array())
 }
@@ -189,8 +216,8 @@ pub fn sql(rows: &[Fields]) -> String {
     // By name where a value can be absent, so that a later import finds the right type.
     let column = |(name, value): (&String, &Value)| {
         let kind = match value {
-            _ if name.ends_with("_ts") || name.starts_with("ts_") || value.is_f64() => "REAL",
-            _ if ["_ns", "_bytes", "_number", "_layers", "_timed", "_suspected"]
+            _ if name.ends_with("_ts") || name.starts_with("ts_") || name.contains("joule") || name.ends_with("_cpus") || value.is_f64() => "REAL",
+            _ if ["_ns", "_bytes", "_number", "_layers", "_timed", "_suspected", "_only"]
                 .iter()
                 .any(|end| name.ends_with(end)) =>
             {

@@ -1,14 +1,13 @@
 //! llama.cpp's process-wide state: its build, its devices and their buffer types.
 
-use std::ffi::c_char;
-use std::sync::{Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Once, OnceLock};
 
 use llama_cpp_2::llama_backend::LlamaBackend;
 use serde::{Deserialize, Serialize};
 
 use super::{c_string, log, owned, sys};
 use crate::error::{Error, Result};
-use crate::record::Numa;
+use crate::record::{Numa, Placed};
 use crate::units::Bytes;
 
 pub(super) fn init() {
@@ -41,24 +40,63 @@ pub fn instructions() -> Vec<String> {
 pub struct Device {
     pub name: String,
     pub description: String,
+    pub is_gpu: bool,
+    pub is_unified: bool,
+    pub pci_id: Option<String>,
     pub total_bytes: Bytes,
     pub free_bytes: Bytes,
 }
 
-pub fn devices() -> Vec<Device> {
+pub(super) fn handles() -> impl Iterator<Item = sys::ggml_backend_dev_t> {
     init();
-    let devices = llama_cpp_2::list_llama_ggml_backend_devices().into_iter();
-    devices
-        .map(|device| Device {
-            name: device.name,
-            description: device.description,
-            total_bytes: Bytes(device.memory_total as u64),
-            free_bytes: Bytes(device.memory_free as u64),
-        })
-        .collect()
+    // SAFETY: the indices are in range, and devices are never freed.
+    unsafe { (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index)) }
+}
+
+pub(super) fn is_gpu(device: sys::ggml_backend_dev_t) -> bool {
+    // SAFETY: devices are never freed.
+    let kind = unsafe { sys::ggml_backend_dev_type(device) };
+    [sys::GGML_BACKEND_DEVICE_TYPE_GPU, sys::GGML_BACKEND_DEVICE_TYPE_IGPU].contains(&kind)
+}
+
+pub fn has_gpu() -> bool {
+    handles().any(is_gpu)
+}
+
+/// Asking a CUDA device for its memory takes some of it, so only devices in use are asked.
+fn properties(device: sys::ggml_backend_dev_t) -> Device {
+    // SAFETY: all zeros is a valid value, which ggml fills with strings that live as long as the device.
+    unsafe {
+        let mut properties = std::mem::zeroed();
+        sys::ggml_backend_dev_get_props(device, &mut properties);
+        let name = owned(properties.name);
+        let is_apple_silicon = name.starts_with("MTL") && cfg!(target_arch = "aarch64");
+        Device {
+            description: owned(properties.description),
+            is_gpu: is_gpu(device),
+            is_unified: properties.type_ == sys::GGML_BACKEND_DEVICE_TYPE_IGPU || is_apple_silicon,
+            pci_id: Some(owned(properties.device_id)).filter(|id| !id.is_empty()),
+            total_bytes: Bytes(properties.memory_total as u64),
+            free_bytes: Bytes(properties.memory_free as u64),
+            name,
+        }
+    }
+}
+
+pub fn devices() -> Vec<Device> {
+    handles().map(properties).collect()
+}
+
+/// The device's identity, with nothing on it yet.
+pub fn describe(name: &str) -> Placed {
+    match device_named(name).map(properties) {
+        Ok(Device { description, pci_id, is_unified, .. }) => Placed { description: Some(description), pci_id, is_unified, ..Placed::on(name) },
+        Err(_) => Placed::on(name),
+    }
 }
 
 pub(super) fn device_named(name: &str) -> Result<sys::ggml_backend_dev_t> {
+    init();
     // SAFETY: the name outlives the call.
     let device = unsafe { sys::ggml_backend_dev_by_name(c_string(name)?.as_ptr()) };
     if device.is_null() {
@@ -72,12 +110,10 @@ pub(super) fn device_named(name: &str) -> Result<sys::ggml_backend_dev_t> {
 }
 
 pub(super) fn buffer_type_named(name: &str) -> Result<sys::ggml_backend_buffer_type_t> {
-    // SAFETY: the indices are in range, and devices and their buffer types are never freed.
+    // SAFETY: devices and their buffer types are never freed.
     let known: Vec<_> = unsafe {
-        (0..sys::ggml_backend_dev_count())
-            .map(|index| sys::ggml_backend_dev_buffer_type(sys::ggml_backend_dev_get(index)))
-            .map(|buffer_type| (owned(sys::ggml_backend_buft_name(buffer_type)), buffer_type))
-            .collect()
+        let buffer_types = handles().map(|device| sys::ggml_backend_dev_buffer_type(device));
+        buffer_types.map(|buffer_type| (owned(sys::ggml_backend_buft_name(buffer_type)), buffer_type)).collect()
     };
     let found = known.iter().find(|(known, _)| known == name);
     found.map(|(_, buffer_type)| *buffer_type).ok_or_else(|| {
@@ -97,31 +133,4 @@ pub(super) fn init_numa(numa: Numa) {
     };
     // SAFETY: no preconditions beyond an initialized back end.
     INIT.call_once(|| unsafe { sys::llama_numa_init(strategy) });
-}
-
-/// Adds the devices of the RPC server at `HOST:PORT`.
-pub(super) fn connect_rpc(endpoint: &str) -> Result<()> {
-    type AddServer = unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t;
-    static CONNECTED: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let mut connected = CONNECTED.lock().unwrap_or_else(PoisonError::into_inner);
-    if connected.iter().any(|known| known == endpoint) {
-        return Ok(());
-    }
-    // SAFETY: `AddServer` is the signature in ggml-rpc.h, and each pointer is checked for null.
-    unsafe {
-        let rpc = sys::ggml_backend_reg_by_name(c"RPC".as_ptr());
-        if rpc.is_null() {
-            return Err(Error::Unsupported("this build has no RPC: build with GGML_RPC=ON".into()));
-        }
-        let address =
-            sys::ggml_backend_reg_get_proc_address(rpc, c"ggml_backend_rpc_add_server".as_ptr());
-        let add_server: Option<AddServer> = std::mem::transmute(address);
-        let name = c_string(endpoint)?;
-        let server = add_server.map(|add| add(name.as_ptr())).filter(|server| !server.is_null());
-        sys::ggml_backend_register(server.ok_or_else(|| {
-            Error::Engine(format!("cannot connect to the RPC server {endpoint}"))
-        })?);
-    }
-    connected.push(endpoint.to_owned());
-    Ok(())
 }

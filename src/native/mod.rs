@@ -8,6 +8,7 @@ pub mod gguf;
 pub mod log;
 pub mod model;
 pub mod quantizer;
+pub mod rpc;
 pub mod system;
 pub mod tensor;
 

@@ -50,7 +50,7 @@ impl Params {
         if let Some(numa) = load.numa {
             backend::init_numa(numa);
         }
-        load.rpc.iter().try_for_each(|server| backend::connect_rpc(server))?;
+        super::rpc::connect(load)?;
 
         let names = load.devices.iter().flatten();
         let mut devices =

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use candle_core::{DType, Device};
+use candle_nn::VarBuilder;
 use memmap2::{Mmap, MmapMut};
 
 use crate::error::{Error, IoContext, Result};
@@ -15,15 +17,9 @@ pub fn map(path: &Path) -> Result<Mmap> {
     unsafe { Mmap::map(&file) }.cannot("read", path)
 }
 
-pub fn map_safetensors(shards: &[PathBuf]) -> candle_core::Result<candle_nn::VarBuilder<'static>> {
+pub fn map_safetensors(shards: &[PathBuf], number_type: DType, device: &Device) -> candle_core::Result<VarBuilder<'static>> {
     // SAFETY: see `map`.
-    unsafe {
-        candle_nn::VarBuilder::from_mmaped_safetensors(
-            shards,
-            candle_core::DType::F32,
-            &candle_core::Device::Cpu,
-        )
-    }
+    unsafe { VarBuilder::from_mmaped_safetensors(shards, number_type, device) }
 }
 
 /// A large buffer. With a `spill` folder, the system may write it out to a nameless file there.

@@ -83,10 +83,8 @@ pub struct Effective {
     pub type_v: CacheType,
     /// The type of the activations.
     pub compute_type: String,
-    /// Layers on each device. The output head counts as one.
-    pub layers: BTreeMap<String, u32>,
-    /// The descriptions of the GPUs among those devices.
-    pub gpus: Vec<String>,
+    /// Each device that the engine put anything on.
+    pub placement: Vec<Placed>,
     /// Context beyond which this engine does not compute the model as it was trained.
     pub ignored_window: Option<Tokens>,
 }
@@ -94,10 +92,48 @@ pub struct Effective {
 /// The name of main memory, and of the processor, among devices.
 pub const CPU: &str = "CPU";
 
+/// What an engine really put on one device. Bytes are absent where it does not account for them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placed {
+    pub device: String,
+    pub description: Option<String>,
+    pub pci_id: Option<String>,
+    /// A GPU whose memory is the system's.
+    pub is_unified: bool,
+    /// The output head counts as one.
+    pub layers: u32,
+    pub weights_bytes: Option<Bytes>,
+    /// Of the cache that the row was timed in, which larger rows may share.
+    pub cache_bytes: Option<Bytes>,
+    pub compute_bytes: Option<Bytes>,
+}
+
+impl Placed {
+    pub fn on(device: impl Into<String>) -> Self {
+        Self { device: device.into(), ..Self::default() }
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        self.device == CPU
+    }
+
+    pub fn total_bytes(&self) -> Option<Bytes> {
+        Some(self.weights_bytes? + self.cache_bytes? + self.compute_bytes?)
+    }
+}
+
 impl Effective {
+    /// Every device but the CPU, even one that only lends a compute buffer.
+    pub fn gpus(&self) -> impl Iterator<Item = &Placed> {
+        self.placement.iter().filter(|placed| !placed.is_cpu())
+    }
+
+    pub fn is_cpu_only(&self) -> bool {
+        self.gpus().next().is_none()
+    }
+
     pub fn gpu_layers(&self) -> u32 {
-        let on_gpus = self.layers.iter().filter(|(device, _)| *device != CPU);
-        on_gpus.map(|(_, layers)| layers).sum()
+        self.gpus().map(|gpu| gpu.layers).sum()
     }
 }
 

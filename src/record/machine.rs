@@ -16,6 +16,10 @@ pub struct Machine {
     pub physical_cores: usize,
     /// Logical CPUs within the affinity mask and the cgroup quota.
     pub usable_cpus: usize,
+    /// Physical cores under the affinity mask.
+    pub allowed_cores: usize,
+    /// The vector instructions that the CPU offers, by llama.cpp's names.
+    pub instructions: Vec<String>,
     pub memory_bytes: Bytes,
     pub os: Option<String>,
     /// The variables that are set and change an engine's speed.
@@ -34,12 +38,27 @@ impl Machine {
             cpu: brand.unwrap_or("unknown").to_owned(),
             architecture: std::env::consts::ARCH.to_owned(),
             physical_cores: num_cpus::get_physical(),
-            usable_cpus: usable_cpus(),
+            usable_cpus: usable_cpus(), allowed_cores: allowed_cores(), instructions: instructions(),
             memory_bytes: HostMemory::read().total,
             os: System::long_os_version(),
             environment: environment.collect(),
         }
     }
+}
+
+fn instructions() -> Vec<String> {
+    #[cfg(target_arch = "x86_64")]
+    let all = [
+        ("AVX2", is_x86_feature_detected!("avx2")),
+        ("AVX_VNNI", is_x86_feature_detected!("avxvnni")),
+        ("AVX512", is_x86_feature_detected!("avx512f")),
+        ("AVX512_VNNI", is_x86_feature_detected!("avx512vnni")),
+    ];
+    #[cfg(target_arch = "aarch64")]
+    let all = [("DOTPROD", std::arch::is_aarch64_feature_detected!("dotprod")), ("MATMUL_INT8", std::arch::is_aarch64_feature_detected!("i8mm"))];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let all: [(&str, bool); 0] = [];
+    all.into_iter().filter(|(_, is_offered)| *is_offered).map(|(name, _)| name.to_owned()).collect()
 }
 
 fn changes_speed(variable: &str) -> bool {
@@ -67,7 +86,10 @@ pub struct HostMemory {
 impl HostMemory {
     pub fn read() -> Self {
         let ram = MemoryRefreshKind::nothing().with_ram();
-        let system = System::new_with_specifics(RefreshKind::nothing().with_memory(ram));
+        Self::of(&System::new_with_specifics(RefreshKind::nothing().with_memory(ram)))
+    }
+
+    pub(crate) fn of(system: &System) -> Self {
         let (mut total, mut available) = (system.total_memory(), system.available_memory());
         if let Some(group) = system.cgroup_limits() {
             total = total.min(group.total_memory);
@@ -84,24 +106,38 @@ fn usable_cpus() -> usize {
 /// One thread per physical core that this process may use, within its CPU quota.
 pub fn default_threads() -> u32 {
     static THREADS: OnceLock<u32> = OnceLock::new();
-    *THREADS.get_or_init(|| {
-        let cores = linux_cores(|path| std::fs::read_to_string(path).ok());
-        cores.unwrap_or_else(num_cpus::get_physical).min(usable_cpus()) as u32
-    })
+    *THREADS.get_or_init(|| allowed_cores().min(usable_cpus()) as u32)
+}
+
+fn read_file(path: &str) -> Option<String> {
+    std::fs::read_to_string(path).ok()
+}
+
+fn allowed_cores() -> usize {
+    linux_cores(read_file).unwrap_or_else(num_cpus::get_physical)
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) fn allowed_cpus() -> Option<Vec<usize>> {
+    affinity_mask(read_file)
+}
+
+fn affinity_mask(read: impl Fn(&str) -> Option<String>) -> Option<Vec<usize>> {
+    let status = read("/proc/self/status")?;
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
+    let mut cpus = Vec::new();
+    for range in allowed.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
+    }
+    Some(cpus)
 }
 
 /// Counts the cores under the affinity mask. Two hyperthreads of one core count once.
 fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
-    let status = read("/proc/self/status")?;
-    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
-    let mut cores = HashSet::new();
-    for range in allowed.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        // The mask may name CPUs that are offline, and so have no topology.
-        cores.extend((first.parse::<usize>().ok()?..=last.parse().ok()?).filter_map(|cpu| {
-            read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-        }));
-    }
+    // The mask may name CPUs that are offline, and so have no topology.
+    let siblings = |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+    let cores: HashSet<_> = affinity_mask(&read)?.into_iter().filter_map(siblings).collect();
     (!cores.is_empty()).then_some(cores.len())
 }
 

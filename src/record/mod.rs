@@ -6,16 +6,20 @@ mod redact;
 mod row;
 mod settings;
 mod store;
+mod telemetry;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use facts::*;
+#[cfg(target_os = "linux")]
+pub(crate) use machine::allowed_cpus;
 pub use machine::{HostMemory, Machine, default_threads};
 pub use redact::Redactor;
 pub use row::*;
 pub use settings::*;
 pub use store::RecordFile;
+pub use telemetry::*;
 
 use crate::units::{Bytes, Tokens};
 
@@ -39,6 +43,17 @@ pub struct Record {
     pub drift: Vec<DriftProbe>,
     /// The rows of `memory`.
     pub memory: Vec<MemoryRow>,
+    /// Absent where telemetry was off.
+    pub telemetry: Option<TelemetryFacts>,
+    /// The findings of `gpu-check`.
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Check {
+    pub name: String,
+    pub status: Outcome,
+    pub evidence: String,
 }
 
 /// A row that was sampled again after everything that followed it.
@@ -85,7 +100,7 @@ impl Record {
             sampling: None,
             rows: Vec::new(),
             drift: Vec::new(),
-            memory: Vec::new(),
+            memory: Vec::new(), telemetry: None, checks: Vec::new(),
         }
     }
 
@@ -106,6 +121,6 @@ impl Record {
     pub fn has_failures(&self) -> bool {
         let rows = self.rows.iter().map(|row| &row.status);
         let mut all = rows.chain(self.memory.iter().map(|row| &row.status));
-        all.any(|status| matches!(status, Status::Failed(_)))
+        all.any(|status| matches!(status, Status::Failed(_))) || self.checks.iter().any(|check| check.status == Outcome::Failed)
     }
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Effective, Fill, Input, Memory, Settings, Test};
+use super::{Effective, Fill, Input, Memory, Reading, Settings, Test};
 use crate::stats::{self, Margin};
 use crate::units::{Nanos, Rate, Tokens};
 
@@ -51,6 +51,7 @@ pub struct Row {
     pub memory: Option<Memory>,
     pub warmup: Vec<Sample>,
     pub passes: Vec<Pass>,
+    pub telemetry: Vec<Reading>,
 }
 
 /// A mean rate over all sequences, with its 95% interval.
@@ -85,7 +86,7 @@ impl Row {
             fill: None,
             memory: None,
             warmup: Vec::new(),
-            passes: Vec::new(),
+            passes: Vec::new(), telemetry: Vec::new(),
         }
     }
 

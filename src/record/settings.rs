@@ -38,6 +38,7 @@ macro_rules! choice {
 
 choice!(EngineKind { Llama = "llama", Candle = "candle" });
 choice!(Format { Gguf = "gguf", Safetensors = "safetensors" });
+choice!(Outcome { Ok = "ok", Failed = "failed", Skipped = "skipped" });
 choice!(Switch { On = "on", Off = "off", Auto = "auto" });
 choice!(SplitMode { None = "none", Layer = "layer", Row = "row", Tensor = "tensor" });
 choice!(Numa { Distribute = "distribute", Isolate = "isolate", Numactl = "numactl" });
@@ -99,6 +100,10 @@ pub struct LoadSettings {
 }
 
 impl LoadSettings {
+    pub fn cpu_only() -> Self {
+ Self { devices: Some(Vec::new()), ..Self::default() }
+ }
+
     pub fn fits_placement(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
     }
@@ -283,6 +288,8 @@ pub struct Sampling {
     pub fill: Option<Fill>,
     /// A pause before each row starts.
     pub delay_ns: Nanos,
+    /// The longest time between two readings of the sensors. `None` turns them off.
+    pub telemetry_ns: Option<Nanos>,
 }
 
 impl Default for Sampling {
@@ -292,7 +299,7 @@ impl Default for Sampling {
             budget_ns: None,
             warm_up: true,
             fill: None,
-            delay_ns: Nanos::ZERO,
+            delay_ns: Nanos::ZERO, telemetry_ns: Some(Nanos::from_millis(250)),
         }
     }
 }

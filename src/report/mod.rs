@@ -1,6 +1,7 @@
 //! Pure functions from results to text.
 
 pub mod bench;
+pub mod machine;
 pub mod memory;
 pub mod models;
 pub mod notes;

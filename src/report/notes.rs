@@ -1,13 +1,26 @@
 //! What a reader must know beside the figures.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::bench::label;
 use super::model_label;
+use crate::telemetry::{self, Warning};
 use crate::record::{DriftProbe, Fill, Record, Row, Status};
 
-/// Drift below this is within what one pass varies by on a quiet machine.
-const NOTABLE_DRIFT: f64 = 0.05;
+/// A line for each kind of doubt, with the evidence of the first row that has it.
+pub fn warnings(record: &Record) -> Vec<String> {
+    let mut by_kind = BTreeMap::new();
+    for (index, row) in record.rows.iter().enumerate() {
+        for warning in telemetry::warnings(record, row) {
+            by_kind.entry(warning.kind).or_insert((index, warning, 0)).2 += 1;
+        }
+    }
+    let line = |(index, Warning { kind, evidence, remedy }, rows)| {
+        let more = if rows > 1 { format!(" and {} more", rows - 1) } else { String::new() };
+        format!("{kind} in {}{more}: {evidence}; {remedy}", label(record, index))
+    };
+    by_kind.into_values().map(line).collect()
+}
 
 /// A line for each failed row.
 pub fn errors(record: &Record) -> Vec<String> {
@@ -58,13 +71,8 @@ fn drift(record: &Record) -> Option<String> {
     let change = |probe: &DriftProbe| Some((probe.row, record.drift_ratio(probe)? - 1.0));
     let (row, change) =
         record.drift.iter().filter_map(change).max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()))?;
-    let advice = if change.abs() > NOTABLE_DRIFT {
-        "; differences of this size between depths may be the machine's"
-    } else {
-        ""
-    };
     Some(format!(
-        "drift: {} ran {:+.1}% at the end of the sweep{advice}",
+        "drift: {} ran {:+.1}% at the end of the sweep",
         label(record, row),
         100.0 * change
     ))

@@ -87,7 +87,8 @@ impl MemoryStudy {
             surveyor.room()?.admit(memory)?;
         }
         if row.memory.is_none() || self.resident {
-            self.really_allocate(row, case, runner)?;
+            surveyor.stand_aside();
+self.really_allocate(row, case, runner)?;
         }
         Ok(())
     }
@@ -116,7 +117,7 @@ impl MemoryStudy {
             let counted: Option<Memory> = host.ask(Request::Memory { rig })?;
             let mut memory = counted.ok_or_else(|| {
                 Error::Unsupported(
-                    "candle's memory is counted by `CountingAllocator`, which is not installed"
+                    "candle's memory can be counted only on the CPU, by `CountingAllocator`"
                         .into(),
                 )
             })?;

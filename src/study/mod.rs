@@ -1,12 +1,17 @@
 //! What to measure, and whose turn it is.
 
+mod gpu_check;
+mod inventory;
 mod lanes;
 mod memory;
 mod pace;
 mod survey;
 mod sweep;
 mod turns;
+mod watch;
 
+pub use gpu_check::GpuCheck;
+pub use inventory::Inventory;
 pub use memory::MemoryStudy;
 pub use sweep::{Event, Sweep};
 
@@ -63,6 +68,8 @@ impl Case {
 pub struct Runner {
     pub placement: Placement,
     pub interrupt: Interrupt,
+    /// A library to load in place of the driver's NVML.
+    pub nvml_library: Option<std::path::PathBuf>,
 }
 
 impl Runner {

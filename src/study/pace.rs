@@ -1,7 +1,7 @@
 //! Decides one row's next sample, and when it has had enough.
 
 use crate::native::context::CACHE_STEP;
-use crate::record::{EngineKind, Pass, Phase, Row, Sample, Sampling, Test};
+use crate::record::{Activity, EngineKind, Pass, Phase, Row, Sample, Sampling, Test};
 use crate::stats::Margin;
 use crate::units::{Nanos, Tokens};
 
@@ -39,6 +39,7 @@ pub struct Pace {
     test: Test,
     repetitions: Option<u32>,
     budget: Nanos,
+    least_time: Nanos,
     spent: Nanos,
     /// The phases that are still to warm up, last first, and the samples of the current one.
     cold: Vec<Phase>,
@@ -67,7 +68,7 @@ impl Pace {
             test,
             repetitions: sampling.repetitions,
             budget,
-            spent: Nanos::ZERO,
+            least_time: TIGHT_TIME, spent: Nanos::ZERO,
             cold: phases
                 .into_iter()
                 .filter(|(_, is_cold)| *is_cold && sampling.warm_up)
@@ -79,6 +80,20 @@ impl Pace {
             generation: None,
             slice: Tokens(1),
             time_per_token: None,
+        }
+    }
+
+    /// Without `-r`, it then runs at least this long.
+    pub fn lasting(self, least: Nanos) -> Self {
+        Self { budget: self.budget.max(least), least_time: self.least_time.max(least), ..self }
+    }
+
+    /// What the next sample is part of.
+    pub fn activity(&self) -> Activity {
+        match self.cold.last() {
+            Some(_) => Activity::WarmUp,
+            None if self.fed.unwrap_or_default() < self.test.n_prompt => Activity::Prefill,
+            None => Activity::Decode,
         }
     }
 
@@ -143,7 +158,7 @@ impl Pace {
         let half_a_pass = Nanos(self.spent.0 / passes as u64 / 2);
         passes >= MAX_PASSES
             || self.spent + half_a_pass >= self.budget
-            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= TIGHT_TIME
+            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= self.least_time
     }
 
     pub fn next(&mut self, row: &Row) -> Step {

@@ -15,7 +15,7 @@ pub struct Surveyor<'a> {
     runner: &'a Runner,
     model: &'a Model,
     engine: EngineKind,
-    host: Host,
+    host: Option<Host>,
 }
 
 impl<'a> Surveyor<'a> {
@@ -28,14 +28,20 @@ impl<'a> Surveyor<'a> {
             }
             other => other,
         })?;
-        Ok(Self { runner, model, engine, host })
+        Ok(Self { runner, model, engine, host: Some(host) })
     }
 
     fn ask<T: serde::de::DeserializeOwned>(&mut self, request: Request) -> Result<T> {
-        if self.host.is_lost() {
-            self.host = self.runner.start(self.model, self.engine)?;
-        }
-        self.host.ask(request)
+        let host = match self.host.take().filter(|host| !host.is_lost()) {
+            Some(host) => host,
+            None => self.runner.start(self.model, self.engine)?,
+        };
+        self.host.insert(host).ask(request)
+    }
+
+    /// Ends its host, which may hold an RPC server's one connection.
+    pub fn stand_aside(&mut self) {
+        self.host = None;
     }
 
     /// The settings, with the placement that the engine may have been asked to choose.

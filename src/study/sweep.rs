@@ -1,17 +1,18 @@
 //! A grid of tests over models and settings.
 
-use std::time::Instant;
 
 use jiff::Timestamp;
 
 use super::lanes::{self, Lane};
 use super::survey::{Room, Surveyor};
 use super::turns::Wave;
+use super::watch::Watch;
 use super::{Case, Runner, begin, check_row_count, failure};
 use crate::engine;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{Machine, Record, Redactor, Row, Sampling, Settings, Status, Test};
+use crate::telemetry::Clock;
 use crate::units::Nanos;
 
 /// What a sweep tells its observer, always between samples.
@@ -44,9 +45,9 @@ impl Sweep {
     ) -> Result<Self> {
         check_row_count(cases.len().saturating_mul(tests.len()))?;
         tests.iter().try_for_each(Test::validate)?;
-        if sampling.repetitions == Some(0) || sampling.budget_ns == Some(Nanos::ZERO) {
+        if sampling.repetitions == Some(0) || [sampling.budget_ns, sampling.telemetry_ns].contains(&Some(Nanos::ZERO)) {
             return Err(Error::Usage(
-                "repetitions and the time for a row must be above zero".into(),
+                "repetitions, the budget and the telemetry interval must be above zero".into(),
             ));
         }
         let (mut record, models, indices) = begin(cases, command)?;
@@ -173,7 +174,8 @@ impl Sweep {
     pub fn run(&mut self, runner: &Runner, observer: Observer) -> Result<()> {
         let waves = self.survey(runner)?;
         let age = Timestamp::now().duration_since(self.record.created).unsigned_abs().into();
-        let sampling = self.record.sampling.clone().unwrap_or_default();
+        let (sampling, clock) = (self.record.sampling.clone().unwrap_or_default(), Clock::starting_at(age));
+let watch = Watch::start(&mut self.record, sampling.telemetry_ns, clock, runner);
         let mut session = Session {
             record: &mut self.record,
             models: &self.models,
@@ -181,8 +183,7 @@ impl Sweep {
             sampling,
             runner,
             observer,
-            clock: Instant::now(),
-            age,
+            clock, watch,
         };
         session.notify(Event::Ready)?;
 
@@ -206,14 +207,13 @@ pub(super) struct Session<'a> {
     pub runner: &'a Runner,
     settings: &'a [Settings],
     observer: &'a mut dyn FnMut(&Record, Event) -> Result<()>,
-    clock: Instant,
-    /// The record's age when the clock started.
-    age: Nanos,
+    clock: Clock,
+    pub watch: Watch,
 }
 
 impl Session<'_> {
     pub fn now(&self) -> Nanos {
-        self.age + self.clock.elapsed().into()
+        self.clock.now()
     }
 
     pub fn notify(&mut self, event: Event) -> Result<()> {
@@ -221,11 +221,20 @@ impl Session<'_> {
     }
 
     pub fn finish(&mut self, row: usize, status: Status) -> Result<()> {
+        self.watch.rest();
+        self.watch.file(self.record);
         self.record.rows[row].status = status;
         self.notify(Event::Finished { row })
     }
 
     pub fn fail(&mut self, row: usize, error: &Error) -> Result<()> {
         self.finish(row, failure(error, &self.settings[row])?)
+    }
+}
+
+/// An interrupted row keeps its readings, as it does its passes.
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.watch.file(self.record);
     }
 }

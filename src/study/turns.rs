@@ -10,7 +10,7 @@ use super::lanes::Lane;
 use super::pace::{self, Pace, Step};
 use super::sweep::{Event, Session};
 use crate::error::{Error, Result};
-use crate::record::{DriftProbe, Effective, Fill, Phase, Redactor, Sample, Status};
+use crate::record::{Activity, DriftProbe, Effective, Fill, Phase, Redactor, Sample, Status};
 use crate::units::{Nanos, Tokens};
 use crate::worker::{Host, Request};
 
@@ -18,6 +18,8 @@ use crate::worker::{Host, Request};
 const TURN: Duration = Duration::from_millis(250);
 /// An engine's threads spin for a while after their work, and would slow the next engine's.
 const SPIN_DOWN: Duration = Duration::from_millis(15);
+
+const QUICK_REWIND: Duration = Duration::from_millis(2);
 
 /// A lane while its wave runs.
 struct Seat {
@@ -37,6 +39,8 @@ struct Player {
     seat: usize,
     row: usize,
     pace: Option<Pace>,
+    /// Whether going back to its depth is work enough to keep out of its readings.
+    refills: bool,
 }
 
 pub struct Wave<'a, 'b> {
@@ -74,7 +78,7 @@ impl<'a, 'b> Wave<'a, 'b> {
             let here = waiting
                 .iter()
                 .filter(|&&(_, row)| self.session.record.rows[row].test.n_depth == depth);
-            self.take_turns(here.map(|&(seat, row)| Player { seat, row, pace: None }).collect())?;
+            self.take_turns(here.map(|&(seat, row)| Player { seat, row, pace: None, refills: false }).collect())?;
         }
         for seat in 0..self.seats.len() {
             if depths.len() > 1 {
@@ -114,7 +118,7 @@ impl<'a, 'b> Wave<'a, 'b> {
             let Player { seat, row, .. } = players[next];
             self.session.notify(Event::Turn { row, under_way })?;
 
-            if !self.open(seat)? || self.session.record.rows[row].status != Status::Pending {
+            if !self.open(seat, row)? || self.session.record.rows[row].status != Status::Pending {
                 continue;
             }
             match self.play(&mut players[next]) {
@@ -128,20 +132,33 @@ impl<'a, 'b> Wave<'a, 'b> {
         }
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, seat: usize, request: Request) -> Result<T> {
+    /// The seat's host, started if need be, once the last one's threads are at rest.
+    fn host(&mut self, seat: usize) -> Result<&mut Host> {
         let Seat { lane, host: number, .. } = &self.seats[seat];
-        let number = *number;
-        if self.last_host.replace(number).is_some_and(|last| last != number) {
+        if self.last_host.replace(*number).is_some_and(|last| last != *number) {
+            self.session.watch.rest();
             std::thread::sleep(SPIN_DOWN);
         }
-        let host = match &mut self.hosts[number] {
+        Ok(match &mut self.hosts[*number] {
             Some(host) => host,
-            vacant => vacant.insert(
-                self.session
-                    .runner
-                    .start(&self.session.models[lane.model], lane.settings.engine)?,
-            ),
-        };
+            vacant => vacant.insert(self.session.runner.start(&self.session.models[lane.model], lane.settings.engine)?),
+        })
+    }
+
+    /// Says what the following readings belong to.
+    fn announce(&mut self, seat: usize, row: usize, activity: Activity) -> Result<()> {
+        let process = self.host(seat)?.process_id();
+        self.session.watch.enter(row, activity, process, self.effective(seat));
+        Ok(())
+    }
+
+    fn effective(&self, seat: usize) -> Option<&Effective> {
+        self.seats[seat].rig.as_ref().map(|rig| &rig.effective)
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, seat: usize, request: Request) -> Result<T> {
+        let number = self.seats[seat].host;
+        let host = self.host(seat)?;
         let reply = host.ask(request);
         if host.is_lost() {
             self.hosts[number] = None;
@@ -154,7 +171,7 @@ impl<'a, 'b> Wave<'a, 'b> {
     }
 
     /// Opens the rig if it is not open. If that fails, the largest rows fail, and the rest try again.
-    fn open(&mut self, seat: usize) -> Result<bool> {
+    fn open(&mut self, seat: usize, asker: usize) -> Result<bool> {
         let Seat { lane, rig: None, .. } = &self.seats[seat] else { return Ok(true) };
         let rows = &self.session.record.rows;
         let Some(capacity) = lane.capacity(rows) else { return Ok(false) };
@@ -162,9 +179,10 @@ impl<'a, 'b> Wave<'a, 'b> {
             lane.pending(rows).filter(|&row| rows[row].test.context() == capacity).collect();
         let (settings, servers) = (lane.settings.clone(), lane.settings.load.rpc.clone());
         let input = settings.input_for(&self.session.models[lane.model].info.facts);
-        match self.ask::<Effective>(seat, Request::Open { rig: seat, settings, input, capacity }) {
+        let request = Request::Open { rig: seat, settings, input, capacity };
+match self.announce(seat, asker, Activity::Load).and_then(|()| self.ask::<Effective>(seat, request)) {
             Ok(mut effective) => {
-                effective.gpus.iter_mut().for_each(|gpu| *gpu = Redactor::servers(gpu, &servers));
+                for description in effective.placement.iter_mut().flat_map(|placed| &mut placed.description) { *description = Redactor::servers(description, &servers); }
                 self.seats[seat].rig = Some(OpenRig { effective, has_run_long_prompt: false });
             }
             Err(error) => largest.into_iter().try_for_each(|row| self.session.fail(row, &error))?,
@@ -190,8 +208,10 @@ impl<'a, 'b> Wave<'a, 'b> {
 
     /// Fills the depth, which is no part of the row's budget, and notes what the row runs on.
     fn begin(&mut self, seat: usize, index: usize) -> Result<Pace> {
+        self.announce(seat, index, Activity::Fill)?;
         let fill = self.reach(seat, self.session.record.rows[index].test.n_depth)?;
         self.session.pause()?;
+        let least_run = self.session.watch.least_run(self.effective(seat)).into();
         let (Seat { lane, rig, .. }, Session { record, models, sampling, .. }) =
             (&self.seats[seat], &mut *self.session);
         let row = &mut record.rows[index];
@@ -204,8 +224,7 @@ impl<'a, 'b> Wave<'a, 'b> {
             row.test,
             sampling,
             budget,
-            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt),
-        ))
+            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt)).lasting(least_run))
     }
 
     /// Takes one turn, and returns whether the row is finished.
@@ -213,23 +232,32 @@ impl<'a, 'b> Wave<'a, 'b> {
         let Player { seat, row, .. } = *player;
         let pace = match &mut player.pace {
             Some(pace) => pace,
-            unset => unset.insert(self.begin(seat, row)?),
+            unset => {
+                player.refills = self.session.record.rows[row].test.n_depth > Tokens::ZERO;
+                unset.insert(self.begin(seat, row)?)
+            }
         };
-        let turn = Instant::now();
+        let (mut turn, length) = (Instant::now(), TURN.max(self.session.watch.least_run(self.effective(seat))));
         loop {
-            let (step, clock) = (pace.next(&self.session.record.rows[row]), Instant::now());
-            match step {
+            match pace.next(&self.session.record.rows[row]) {
                 Step::Done => return Ok(true),
-                Step::Rewind if turn.elapsed() >= TURN && pace.is_between_passes() => {
+                Step::Rewind if turn.elapsed() >= length && pace.is_between_passes() => {
                     return Ok(false);
                 }
                 Step::Rewind => {
+                    self.announce(seat, row, if player.refills { Activity::Fill } else { pace.activity() })?;
+                    let clock = Instant::now();
                     self.reach(seat, self.session.record.rows[row].test.n_depth)?;
-                    pace.rewound();
+                    player.refills = clock.elapsed() > QUICK_REWIND;
+pace.rewound();
                     pace.spend(clock.elapsed().into());
                 }
                 Step::Sample(phase, tokens) => {
+                    let activity = pace.activity();
+                    self.announce(seat, row, activity)?;
                     let sample = self.sample(seat, phase, tokens)?;
+                    // A turn of timed work is whole, so that its energy can be told.
+                    if activity == Activity::WarmUp { turn = Instant::now(); }
                     self.seats[seat]
                         .rig
                         .iter_mut()
@@ -240,7 +268,7 @@ impl<'a, 'b> Wave<'a, 'b> {
                         self.session.record.rows[row].memory =
                             self.ask(seat, Request::Memory { rig: seat })?;
                     }
-                    if turn.elapsed() >= TURN && !pace.is_between_passes() {
+                    if turn.elapsed() >= length && !pace.is_between_passes() {
                         return Ok(false);
                     }
                 }
@@ -283,6 +311,7 @@ impl Session<'_> {
     fn pause(&self) -> Result<()> {
         let start = Instant::now();
         while Nanos::from(start.elapsed()) < self.sampling.delay_ns {
+            self.watch.rest();
             self.runner.interrupt.check()?;
             std::thread::sleep(Duration::from_millis(20));
         }

@@ -77,6 +77,10 @@ impl Worker {
         Ok(worker)
     }
 
+    pub fn id(&self) -> u32 {
+ self.process.id()
+ }
+
     pub fn has_ended(&self) -> bool {
         self.last_words.is_none()
     }

@@ -99,6 +99,13 @@ impl Host {
             .map_err(|cause| Error::Engine(format!("the worker's reply makes no sense: {cause}")))
     }
 
+    pub fn process_id(&self) -> u32 {
+        match &self.place {
+            Place::Here(_) => std::process::id(),
+            Place::Child(worker) => worker.id(),
+        }
+    }
+
     /// Whether its process has ended, and its rigs with it.
     pub fn is_lost(&self) -> bool {
         matches!(&self.place, Place::Child(worker) if worker.has_ended())

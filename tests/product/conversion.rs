@@ -7,7 +7,7 @@ use llm_dyno::units::Tokens;
 use llm_dyno::{EngineKind, Settings, Store};
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, distance, logits, settings, tokens};
+use crate::support::{Sandbox, distance, greedy, logits, settings, tokens};
 use crate::tiny::{self, CANDLE_FAMILIES};
 
 const VARIED_TEXT: &str = "Hello,  world! It's 12345.67 °C\n\n\tdef f(x): return x**2  # naïve café 東京 🙂\r\n<|im_start|>I'LL go...   ";
@@ -153,20 +153,9 @@ fn the_real_model_gives_the_same_greedy_tokens_on_both_engines() {
     let [candle, llama] = [EngineKind::Candle, EngineKind::Llama].map(|kind| {
         let model = store.for_engine(&checkpoint, kind).unwrap();
         let mut engine = engine::loader(&model, kind).open(&settings(kind), Tokens(256)).unwrap();
-        let mut next = engine
-            .tokenize("<|im_start|>user\nWhy is the sea salty?<|im_end|>\n<|im_start|>assistant\n")
-            .unwrap();
-        let mut greedy = Vec::new();
-        for _ in 0..32 {
-            let logits = logits(engine.as_mut(), &next);
-            next = Vec::from_iter(
-                (0..logits.len() as u32)
-                    .max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])),
-            );
-            greedy.extend(&next);
-        }
+        let prompt = engine.tokenize("<|im_start|>user\nWhy is the sea salty?<|im_end|>\n<|im_start|>assistant\n").unwrap();
         let long_text = include_str!("../../src/measure/input.txt");
-        (greedy as Vec<u32>, engine.tokenize(&format!("{VARIED_TEXT}{long_text}")).unwrap())
+        (greedy(engine.as_mut(), &prompt), engine.tokenize(&format!("{VARIED_TEXT}{long_text}")).unwrap())
     });
     assert_eq!(candle, llama);
 }

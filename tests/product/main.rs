@@ -7,9 +7,13 @@ mod conversion;
 mod hub;
 mod making;
 mod memory;
+#[cfg(target_os = "linux")]
+mod nvidia;
+mod rpc;
 mod stand_in;
 mod support;
 mod sweeps;
+mod telemetry;
 mod tiny;
 mod verify;
 #[cfg(target_os = "linux")]

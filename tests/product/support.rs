@@ -153,6 +153,16 @@ pub fn logits(engine: &mut dyn Engine, tokens: &[u32]) -> Vec<f32> {
     engine.logits().unwrap().to_vec()
 }
 
+/// The 32 likeliest tokens after a prompt.
+pub fn greedy(engine: &mut dyn Engine, prompt: &[u32]) -> Vec<u32> {
+    let mut chosen: Vec<u32> = Vec::new();
+    for _ in 0..32 {
+        let logits = logits(engine, chosen.last().map_or(prompt, std::slice::from_ref));
+        chosen.extend((0..logits.len() as u32).max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])));
+    }
+    chosen
+}
+
 /// The largest difference. Synthetic logits have a spread of about 1.
 pub fn distance(a: &[f32], b: &[f32]) -> f32 {
     assert!(a.len() == b.len() && a.iter().chain(b).all(|logit| logit.is_finite()));

@@ -1,5 +1,6 @@
 //! The planner, on the fake engine.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use llm_dyno::engine::fake::{Fake, Fault};
@@ -12,14 +13,15 @@ use llm_dyno::{EngineKind, Settings, Test};
 use crate::support::Sandbox;
 
 fn sweep(fake: &Fake, tests: &[Test]) -> Record {
+    fake_sweep(fake, tests, Sampling { repetitions: Some(2), warm_up: false, ..Sampling::default() }, None)
+}
+
+pub fn fake_sweep(fake: &Fake, tests: &[Test], sampling: Sampling, nvml_library: Option<PathBuf>) -> Record {
     let sandbox = Sandbox::with_model();
     let case = Case { model: sandbox.model("m.gguf"), settings: Settings::new(EngineKind::Llama) };
-    let sampling = Sampling { repetitions: Some(2), warm_up: false, ..Sampling::default() };
     let fake = fake.clone();
-    let runner = Runner {
-        placement: Placement::InProcess(Rc::new(move |_, _| Box::new(fake.clone()))),
-        ..Runner::default()
-    };
+    let placement = Placement::InProcess(Rc::new(move |_, _| Box::new(fake.clone())));
+    let runner = Runner { placement, nvml_library, ..Runner::default() };
     let mut sweep = Sweep::new(&[case], tests, sampling, &[]).unwrap();
     sweep.run(&runner, &mut |_, _| Ok(())).unwrap();
     sweep.record().clone()

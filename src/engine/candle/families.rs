@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::BufReader;
 
 use candle_core::quantized::gguf_file::Content;
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{
     gemma3, llama, mistral, phi3, quantized_gemma3, quantized_llama, quantized_phi3,
@@ -33,8 +33,10 @@ pub enum Chunks {
     Always,
     /// Its mask stops matching its cache past the sliding window.
     WithinWindow,
-    /// Single steps go to a cache that later chunks do not read.
+    /// On the CPU, single steps go to a cache that later chunks do not read.
     BeforeSteps,
+    /// Its mask is of another type than a 16-bit cache.
+    InF32,
     Never,
 }
 
@@ -42,7 +44,7 @@ type Loaded = Result<Box<dyn Network>>;
 
 pub enum Load {
     Safetensors(fn(Value, VarBuilder) -> Loaded),
-    Gguf(fn(Content, &mut BufReader<File>) -> Loaded),
+    Gguf(fn(Content, &mut BufReader<File>, &Device) -> Loaded),
 }
 
 pub struct Family {
@@ -53,6 +55,7 @@ pub struct Family {
     pub batches: bool,
     /// Whether it takes prompts in a model with more than one KV head.
     pub several_kv_heads: bool,
+    /// On the CPU.
     pub flash_attention: bool,
     /// Whether decoding keeps to the model's sliding window.
     pub honours_window: bool,
@@ -73,7 +76,6 @@ const fn family(name: &'static str, load: Load) -> Family {
     }
 }
 
-const CPU: &Device = &Device::Cpu;
 
 /// `copied` models are rewound by snapshot, and `refilled` ones by feeding the depth again.
 pub static FAMILIES: [Family; 11] = [
@@ -81,10 +83,8 @@ pub static FAMILIES: [Family; 11] = [
         "llama",
         Load::Safetensors(|config, weights| {
             let config = parse::<llama::LlamaConfig>(config)?.into_config(false);
-            let pair = (
-                llama::Llama::load(weights, &config)?,
-                llama::Cache::new(true, DType::F32, &config, CPU)?,
-            );
+            let cache = llama::Cache::new(true, weights.dtype(), &config, weights.device())?;
+let pair = (llama::Llama::load(weights, &config)?, cache);
             copied(pair, |(model, cache), tokens, position| model.forward(tokens, position, cache))
         }),
     ),
@@ -94,15 +94,9 @@ pub static FAMILIES: [Family; 11] = [
             copied(mistral::Model::new(&parse(config)?, weights)?, mistral::Model::forward)
         }),
     ),
-    family(
-        "qwen2",
-        Load::Safetensors(|config, weights| {
-            copied(
-                qwen2::ModelForCausalLM::new(&parse(config)?, weights)?,
-                qwen2::ModelForCausalLM::forward,
-            )
-        }),
-    ),
+    Family { chunks: Chunks::InF32, ..family("qwen2", Load::Safetensors(|config, weights| {
+        copied(qwen2::ModelForCausalLM::new(&parse(config)?, weights)?, qwen2::ModelForCausalLM::forward)
+    })) },
     Family {
         flash_attention: true,
         ..family(
@@ -137,18 +131,18 @@ pub static FAMILIES: [Family; 11] = [
         max_positions: Some(quantized_llama::MAX_SEQ_LEN as u32),
         ..family(
             "llama",
-            Load::Gguf(|content, file| {
+            Load::Gguf(|content, file, device| {
                 use quantized_llama::ModelWeights as Model;
-                copied(Model::from_gguf(content, file, CPU)?, Model::forward)
+                copied(Model::from_gguf(content, file, device)?, Model::forward)
             }),
         )
     },
     family(
         "qwen2",
-        Load::Gguf(|content, file| {
+        Load::Gguf(|content, file, device| {
             use quantized_qwen2::ModelWeights as Model;
             refilled(
-                Model::from_gguf(content, file, CPU)?,
+                Model::from_gguf(content, file, device)?,
                 Model::forward,
                 Model::clear_kv_cache,
                 None,
@@ -160,10 +154,10 @@ pub static FAMILIES: [Family; 11] = [
         flash_attention: true,
         ..family(
             "qwen3",
-            Load::Gguf(|content, file| {
+            Load::Gguf(|content, file, device| {
                 use quantized_qwen3::ModelWeights as Model;
                 refilled(
-                    Model::from_gguf(content, file, CPU)?,
+                    Model::from_gguf(content, file, device)?,
                     Model::forward,
                     Model::clear_kv_cache,
                     Some(Model::clone),
@@ -176,17 +170,17 @@ pub static FAMILIES: [Family; 11] = [
         max_positions: Some(quantized_gemma3::MAX_SEQ_LEN as u32),
         ..family(
             "gemma3",
-            Load::Gguf(|content, file| {
+            Load::Gguf(|content, file, device| {
                 use quantized_gemma3::ModelWeights as Model;
-                copied(Model::from_gguf(content, file, CPU)?, Model::forward)
+                copied(Model::from_gguf(content, file, device)?, Model::forward)
             }),
         )
     },
     family(
         "phi3",
-        Load::Gguf(|content, file| {
+        Load::Gguf(|content, file, device| {
             use quantized_phi3::ModelWeights as Model;
-            copied(Model::from_gguf(false, content, file, CPU)?, Model::forward)
+            copied(Model::from_gguf(false, content, file, device)?, Model::forward)
         }),
     ),
 ];

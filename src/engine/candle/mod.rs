@@ -1,5 +1,6 @@
-//! candle, on the CPU in f32.
+//! candle.
 
+mod device;
 mod families;
 mod running;
 
@@ -7,6 +8,7 @@ use std::fs::File;
 use std::io::BufReader;
 
 use candle_core::quantized::gguf_file::Content;
+use candle_core::{DType, Device};
 use serde_json::json;
 
 use super::{Engine, Loader};
@@ -15,10 +17,11 @@ use crate::model::{Config, Model};
 use crate::native::gguf::Header;
 use crate::native::{allocations, system};
 use crate::record::{
-    CPU, CacheType, Effective, EngineBuild, EngineKind, Format, LoadSettings, Memory, Scheduling,
+    CacheType, Effective, EngineBuild, EngineKind, Format, LoadSettings, Memory, Scheduling,
     Settings, Switch, Test,
 };
 use crate::units::Tokens;
+use device::Target;
 use families::{FAMILIES, Family, Load, Network};
 
 pub fn build() -> EngineBuild {
@@ -41,6 +44,12 @@ fn reason(error: candle_core::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
+impl Limits {
+    fn has_flash_attention(self) -> bool {
+        self.family.flash_attention && self.target == Target::Cpu
+    }
+}
+
 pub struct CandleLoader {
     model: Model,
 }
@@ -49,6 +58,8 @@ pub struct CandleLoader {
 #[derive(Clone, Copy)]
 struct Limits {
     family: &'static Family,
+    target: Target,
+    number_type: (DType, CacheType),
     layers: u32,
     vocabulary: u32,
     window: Option<Tokens>,
@@ -64,7 +75,7 @@ impl CandleLoader {
         Error::bad_file(self.model.files.path(), format!("candle cannot load it: {reason}"))
     }
 
-    fn limits(&self) -> Result<Limits> {
+    fn limits(&self, load: &LoadSettings) -> Result<Limits> {
         let (facts, files) = (&self.model.info.facts, &self.model.files);
         let is_gguf = files.format == Format::Gguf;
         let readable =
@@ -77,45 +88,31 @@ impl CandleLoader {
                     facts.architecture
                 ))
             })?;
+        let limits = |layers: u32, vocabulary, window: Option<u32>, max_positions| {
+            let target = Target::choose(load, layers + 1)?;
+            let (number_type, window) = (target.number_type(files.format), window.map(Tokens));
+            Ok(Limits { family, target, number_type, layers, vocabulary, window, max_positions })
+        };
         if !is_gguf {
             let config = files.config()?;
             if !family.several_kv_heads && config.size("num_key_value_heads")? > 1 {
-                return Err(self.cannot_load(format!(
-                    "its {} fails with more than one KV head; use a GGUF",
-                    family.name
-                )));
+                return Err(self.cannot_load(format!("its {} fails with more than one KV head; use a GGUF", family.name)));
             }
-            let window = config
-                .size("sliding_window")
-                .ok()
-                .filter(|_| !family.name.starts_with("qwen"))
-                .map(Tokens);
-            return Ok(Limits {
-                family,
-                layers: config.size("num_hidden_layers")?,
-                vocabulary: config.size("vocab_size")?,
-                window,
-                max_positions: None,
-            });
+            let window = config.size("sliding_window").ok().filter(|_| !family.name.starts_with("qwen"));
+            return limits(config.size("num_hidden_layers")?, config.size("vocab_size")?, window, None);
         }
         if files.weights.len() > 1 || facts.has_experts {
             return Err(self.cannot_load("it reads no split GGUF, and no merged expert tensors"));
         }
         let header = Header::read(files.path())?;
-        let size =
-            |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
-        let embedding =
-            header.tensors().into_iter().find(|(tensor, _)| tensor.name == "token_embd.weight");
-        Ok(Limits {
-            family,
-            layers: size("block_count").unwrap_or_default(),
-            vocabulary: embedding
-                .ok_or_else(|| self.cannot_load("it has no token_embd.weight"))?
-                .0
-                .shape[1] as u32,
-            window: size("attention.sliding_window").filter(|&window| window > 0).map(Tokens),
-            max_positions: family.max_positions.map(Tokens).or(facts.trained_context),
-        })
+        let size = |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
+        let embedding = header.tensors().into_iter().find(|(tensor, _)| tensor.name == "token_embd.weight");
+        limits(
+            size("block_count").unwrap_or_default(),
+            embedding.ok_or_else(|| self.cannot_load("it has no token_embd.weight"))?.0.shape[1] as u32,
+            size("attention.sliding_window").filter(|&window| window > 0),
+            family.max_positions.map(Tokens).or(facts.trained_context),
+        )
     }
 
     /// The config in the spelling that candle's structs want, with rotary tables for `capacity`.
@@ -141,10 +138,10 @@ impl CandleLoader {
         Ok((content, file))
     }
 
-    fn load(&self, family: &Family, capacity: Tokens) -> Result<Box<dyn Network>> {
+    fn load(&self, family: &Family, capacity: Tokens, device: &Device, number_type: DType) -> Result<Box<dyn Network>> {
         let loaded = match family.load {
             Load::Gguf(load) => {
-                self.content().map(|(content, mut file)| load(content, &mut file))?
+                self.content().map(|(content, mut file)| load(content, &mut file, device))?
             }
             Load::Safetensors(load) => {
                 let config = self.config(capacity)?;
@@ -155,7 +152,7 @@ impl CandleLoader {
                     "lm_head.weight" if is_tied => format!("{prefix}model.embed_tokens.weight"),
                     _ => format!("{prefix}{name}"),
                 };
-                system::map_safetensors(&self.model.files.weights)
+                system::map_safetensors(&self.model.files.weights, number_type, device)
                     .and_then(|weights| load(config.to_json(), weights.rename_f(stored_name)))
             }
         };
@@ -167,20 +164,19 @@ impl CandleLoader {
 /// Names the first setting that candle has no way to follow.
 fn refuse_unsupported(settings: &Settings, limits: Limits, context: Tokens) -> Result<()> {
     let (family, load, plain) = (limits.family, &settings.load, LoadSettings::default());
-    let fixed_attention = if family.flash_attention {
+    let cache_types = format!("cache type but {} (-ctk, -ctv)", limits.number_type.1);
+ let fixed_attention = if limits.has_flash_attention() {
         "-fa off for this model"
     } else {
         "flash attention (-fa on) for this model"
     };
     let refusals = [
         (
-            settings.flash_attn == if family.flash_attention { Switch::Off } else { Switch::On },
+            settings.flash_attn == if limits.has_flash_attention() { Switch::Off } else { Switch::On },
             fixed_attention,
         ),
         (
-            [settings.type_k, settings.type_v].iter().flatten().any(|kind| *kind != CacheType::F32),
-            "cache type but f32 (-ctk, -ctv)",
-        ),
+            [settings.type_k, settings.type_v].iter().flatten().any(|kind| *kind != limits.number_type.1), &cache_types),
         (settings.n_parallel > 1 && !family.batches, "batches of sequences (-np) for this model"),
         (settings.embeddings, "embeddings mode (-embd)"),
         (
@@ -191,10 +187,7 @@ fn refuse_unsupported(settings: &Settings, limits: Limits, context: Tokens) -> R
             settings.scheduling != Scheduling::default(),
             "thread options (-C, --cpu-strict, --poll, --prio)",
         ),
-        (
-            load.devices.iter().flatten().any(|device| device != CPU) || !load.rpc.is_empty(),
-            "device but the CPU (-dev, -rpc)",
-        ),
+        
         (
             (load.load_mode, load.lazy_mode, load.repack, load.numa)
                 != (plain.load_mode, plain.lazy_mode, plain.repack, plain.numa),
@@ -241,7 +234,7 @@ fn use_threads(threads: u32) -> Result<()> {
 
 impl Loader for CandleLoader {
     fn check(&mut self) -> Result<()> {
-        match self.limits()?.family.load {
+        match self.limits(&LoadSettings::cpu_only())?.family.load {
             Load::Gguf(_) => self.content().map(drop),
             Load::Safetensors(_) => {
                 self.model.files.check_tensors(&self.config(Tokens::ZERO)?).map(drop)
@@ -250,34 +243,34 @@ impl Loader for CandleLoader {
     }
 
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
-        let limits = self.limits()?;
+        let limits = self.limits(&settings.load)?;
         refuse_unsupported(settings, limits, test.context())?;
         running::chunk_size(limits, Tokens(1), test.n_depth, test.n_prompt).map(|_| None)
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {
-        let limits = self.limits()?;
+        let limits = self.limits(&settings.load)?;
         refuse_unsupported(settings, limits, capacity)?;
         use_threads(settings.n_threads)?;
-        let (network, usage) = allocations::watch(|| self.load(limits.family, capacity));
+        let (device, (number_type, cache_type)) = (limits.target.open()?, limits.number_type);
+let (network, usage) = allocations::watch(|| self.load(limits.family, capacity, &device, number_type));
         let chunk = settings.n_ubatch.min(settings.n_batch);
         let effective = Effective {
             description: None,
             n_ctx: None,
             n_ubatch: running::can_chunk(limits, capacity).then_some(chunk),
             n_threads: settings.n_threads,
-            flash_attn: limits.family.flash_attention,
-            type_k: CacheType::F32,
-            type_v: CacheType::F32,
-            compute_type: "f32".into(),
-            layers: [(CPU.to_owned(), limits.layers + 1)].into(),
-            gpus: Vec::new(),
+            flash_attn: limits.has_flash_attention(),
+            type_k: cache_type,
+            type_v: cache_type,
+            compute_type: cache_type.to_string(),
+            placement: vec![limits.target.placed(limits.layers + 1)],
             ignored_window: limits.window.filter(|_| !limits.family.honours_window),
         };
-        let weights = usage.map(|usage| usage.kept());
+        // Only main memory can be counted.
+let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());
         Ok(Box::new(running::Candle::new(
-            network?,
-            self.model.files.clone(),
+            network?, device, self.model.files.clone(),
             limits,
             settings,
             effective,

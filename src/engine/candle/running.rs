@@ -5,7 +5,7 @@ use std::io::BufReader;
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::quantized::tokenizer::TokenizerFromGguf;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use tokenizers::Tokenizer;
 
 use super::families::{Chunks, Network};
@@ -23,6 +23,7 @@ pub struct Candle {
     /// Snapshots, for a model that has them.
     empty: Option<Box<dyn Network>>,
     mark: Option<(Box<dyn Network>, Tokens)>,
+    device: Device,
     files: ModelFiles,
     limits: Limits,
     effective: Effective,
@@ -44,6 +45,7 @@ fn failed(error: candle_core::Error) -> Error {
 pub(super) fn can_chunk(limits: Limits, end: Tokens) -> bool {
     match limits.family.chunks {
         Chunks::Always | Chunks::BeforeSteps => true,
+        Chunks::InF32 => limits.number_type.0 == DType::F32,
         Chunks::WithinWindow => limits.window.is_none_or(|window| end <= window),
         Chunks::Never => false,
     }
@@ -74,8 +76,7 @@ fn no_prompt_at(limits: Limits, position: Tokens) -> Error {
 
 impl Candle {
     pub(super) fn new(
-        network: Box<dyn Network>,
-        files: ModelFiles,
+        network: Box<dyn Network>, device: Device, files: ModelFiles,
         limits: Limits,
         settings: &Settings,
         effective: Effective,
@@ -84,8 +85,7 @@ impl Candle {
         Self {
             empty: network.snapshot(),
             mark: None,
-            network,
-            files,
+            network, device, files,
             limits,
             effective,
             sequences: settings.n_parallel,
@@ -100,7 +100,7 @@ impl Candle {
 
     fn forward(&mut self, tokens: &[u32], chunk: usize) -> candle_core::Result<()> {
         let each = tokens.len() / self.sequences as usize;
-        let all = Tensor::from_slice(tokens, (self.sequences as usize, each), &Device::Cpu)?;
+        let all = Tensor::from_slice(tokens, (self.sequences as usize, each), &self.device)?;
         for start in (0..each).step_by(chunk) {
             let length = chunk.min(each - start);
             self.output = Some(
@@ -152,7 +152,7 @@ impl Engine for Candle {
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         let each = Tokens(tokens.len() as u32 / self.sequences);
         let chunk = chunk_size(self.limits, self.chunk, self.position, each)?;
-        if self.limits.family.chunks == Chunks::BeforeSteps
+        if self.limits.family.chunks == Chunks::BeforeSteps && self.device.is_cpu()
             && self.has_stepped
             && each.min(chunk) > Tokens(1)
         {
@@ -162,7 +162,7 @@ impl Engine for Candle {
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        Device::Cpu.synchronize().map_err(failed)
+        self.device.synchronize().map_err(failed)
     }
 
     /// By our own count, since candle keeps its caches private.
@@ -174,7 +174,7 @@ impl Engine for Candle {
         let output = self
             .output
             .take()
-            .map(|output| output.get(self.sequences as usize - 1)?.flatten_all()?.to_vec1());
+            .map(|output| output.get(self.sequences as usize - 1)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1());
         if let Some(logits) = output {
             self.logits = logits.map_err(failed)?;
         }

@@ -1,14 +1,30 @@
 //! llama.cpp's own account of its buffers, by device and purpose.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Result;
 use crate::native::context::{BufferUse, CACHE_STEP, Context};
-use crate::record::{DeviceMemory, Memory, Settings};
+use crate::native::backend;
+use crate::record::{DeviceMemory, Memory, Placed, Settings};
 use crate::units::{Bytes, Tokens};
 
 fn total(buffers: &[BufferUse], device: &str, bytes: impl Fn(&BufferUse) -> Bytes) -> Bytes {
     buffers.iter().filter(|buffer| buffer.device == device).map(bytes).sum()
+}
+
+/// Every device with a layer or a buffer, so one that is not listed has been given no work.
+pub fn placement(context: &Context, stored: Bytes) -> Vec<Placed> {
+    let (buffers, layers) = (context.buffers(), context.model().layers());
+    let used = buffers.iter().filter(|buffer| buffer.model + buffer.cache + buffer.compute > Bytes::ZERO);
+    let devices: BTreeSet<_> = used.map(|buffer| &buffer.device).chain(layers.keys()).collect();
+    let placed = devices.into_iter().map(|device| Placed {
+        layers: layers.get(device).copied().unwrap_or(0),
+        weights_bytes: Some(total(&buffers, device, |buffer| buffer.model).min(stored)),
+        cache_bytes: Some(total(&buffers, device, |buffer| buffer.cache)),
+        compute_bytes: Some(total(&buffers, device, |buffer| buffer.compute)),
+        ..backend::describe(device)
+    });
+    placed.collect()
 }
 
 /// `stored` is the size of the weights in the file.

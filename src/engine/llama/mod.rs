@@ -6,7 +6,7 @@ mod state;
 
 use std::rc::Rc;
 
-use super::{Engine, Loader};
+use super::{Engine, Loader, backends};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend;
@@ -61,6 +61,10 @@ impl LlamaLoader {
         capacity: Tokens,
         allocation: Allocation,
     ) -> Result<Context> {
+        // On a Mac, llama.cpp has Metal whether the feature is on or not.
+        let mut named = settings.load.devices.iter().flatten().filter(|name| !(cfg!(target_os = "macos") && name.starts_with("MTL")));
+        named.try_for_each(|name| backends::require_feature(name))?;
+        backends::refuse_silent_fallback(&settings.load)?;
         let most = MAX_SEQUENCES.min(settings.n_batch.0).min(settings.n_ubatch.0);
         if settings.n_parallel > most {
             return Err(Error::Unsupported(format!(
@@ -80,7 +84,7 @@ impl Loader for LlamaLoader {
                 "llama.cpp reads GGUF; convert it with `Store::for_engine`",
             ));
         }
-        match self.weights(&LoadSettings::default(), Allocation::DryRun) {
+        match self.weights(&LoadSettings::cpu_only(), Allocation::DryRun) {
             Err(Error::Engine(reason)) => {
                 Err(Error::bad_file(&path, format!("llama.cpp cannot load it: {reason}")))
             }

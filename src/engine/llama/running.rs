@@ -6,7 +6,7 @@ use crate::engine::{Capabilities, Engine};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::native::context::{Context, Entry, StatePart};
-use crate::native::{backend, system};
+use crate::native::system;
 use crate::record::{Effective, HostMemory, Memory, Settings, Switch};
 use crate::units::{Bytes, Tokens};
 
@@ -47,9 +47,6 @@ fn uses_flash_attention(asked: Switch, log: &str) -> bool {
 impl Llama {
     pub fn new(context: Context, settings: Settings, stored_weights: Bytes) -> Self {
         let (model, log) = (context.model(), context.creation_log());
-        let is_used_gpu = |device: &backend::Device| {
-            device.name != crate::record::CPU && model.layers().contains_key(&device.name)
-        };
         let effective = Effective {
             description: Some(model.description()),
             n_ctx: Some(context.capacity()),
@@ -59,12 +56,7 @@ impl Llama {
             type_k: settings.cache_types().0,
             type_v: settings.cache_types().1,
             compute_type: "f32".into(),
-            layers: model.layers().clone(),
-            gpus: backend::devices()
-                .into_iter()
-                .filter(is_used_gpu)
-                .map(|device| device.description)
-                .collect(),
+            placement: memory::placement(&context, stored_weights),
             ignored_window: None,
         };
         let caches = cache_sizes(log);
@@ -128,7 +120,7 @@ impl Engine for Llama {
             sequences: self.context.sequences(),
             vocabulary: self.context.model().vocabulary_size(),
             first_token: self.context.model().first_token(),
-            fast_fill_is_neutral: self.caches.is_some() && self.effective.gpu_layers() == 0,
+            fast_fill_is_neutral: self.caches.is_some() && self.effective.is_cpu_only(),
         }
     }
 

@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use llm_dyno::record::RecordFile;
+use llm_dyno::study::GpuCheck;
+use llm_dyno::{EngineKind, Progress, Settings, Store, engine, report};
+
+use super::output::{Style, say};
+use super::{Outcome, measuring};
+
+/// Check placement, clock, memory, energy and fast fill on a GPU
+#[derive(clap::Args)]
+pub struct CheckGpu {
+    /// A name from `llm-dyno devices` [default: the first GPU]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// An RPC server, whose first device is RPC0
+    #[arg(long, value_name = "HOST:PORT")]
+    rpc: Option<String>,
+    /// The layers of the synthetic model, 33 MiB each
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    layers: u32,
+    /// Alternating runs of fast and computed fill
+    #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u16).range(1..))]
+    pairs: u16,
+    /// The folder for the record
+    #[arg(long, value_name = "DIR", default_value = "results")]
+    results: PathBuf,
+    #[command(flatten)]
+    style: Style,
+}
+
+impl CheckGpu {
+    pub fn run(self, words: &[String]) -> Result<Outcome> {
+        let first_gpu = || engine::devices().into_iter().find(|device| device.is_gpu).map(|device| device.name);
+        let device = self.device.or(self.rpc.as_ref().map(|_| "RPC0".into())).or_else(first_gpu);
+        let device = device.ok_or_else(|| anyhow!("no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm"))?;
+        let has_candle = device.starts_with("CUDA") || device.starts_with("MTL");
+        let engines = [EngineKind::Llama].into_iter().chain(has_candle.then_some(EngineKind::Candle)).collect();
+        let mut settings = Settings::new(EngineKind::Llama);
+        (settings.load.devices, settings.load.rpc) = (Some(vec![device]), Vec::from_iter(self.rpc));
+
+        let mut file = RecordFile::create(&self.results)?;
+        let check = GpuCheck { settings, engines, layers: self.layers, pairs: self.pairs.into() };
+        let record = check.run(&Store { progress: Progress::Shown, ..Store::default() }, &measuring::runner(false)?, words)?;
+        self.style.print(|| report::machine::checks_table(&record.checks), &record.checks)?;
+        file.save(&record)?;
+        say("record", file.path().display());
+        Ok(Outcome::failed_if(record.has_failures()))
+    }
+}
