@@ -11,7 +11,9 @@ fn main() {
     println!("cargo::rerun-if-changed=src/native/shim.cpp");
 
     // A CUDA build has llama.cpp as shared libraries, which its build script puts beside the binary.
-    if env::var_os("CARGO_FEATURE_CUDA").is_some() && env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux") {
+    if env::var_os("CARGO_FEATURE_CUDA").is_some()
+        && env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux")
+    {
         println!("cargo::rustc-link-arg=-Wl,--disable-new-dtags,-rpath,$ORIGIN");
     }
 

@@ -93,11 +93,26 @@ pub(crate) fn temporary_in(folder: &Path) -> Result<tempfile::NamedTempFile> {
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize, existing: Existing) -> Result<()> {
+    let file = stage_json(path, value)?;
+    file.as_file().sync_all().cannot("write", path)?;
+    persist(file.into_temp_path(), path, existing)
+}
+
+/// As `write_json`, but without waiting for the disk: safe from a kill, not from a power cut.
+pub(crate) fn write_json_lazily(
+    path: &Path,
+    value: &impl Serialize,
+    existing: Existing,
+) -> Result<()> {
+    persist(stage_json(path, value)?.into_temp_path(), path, existing)
+}
+
+fn stage_json(path: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
     let mut text = serde_json::to_vec_pretty(value).map_err(Into::into).cannot("write", path)?;
     text.push(b'\n');
     let mut file = temporary_in(folder_of(path))?;
-    file.write_all(&text).and_then(|()| file.as_file().sync_all()).cannot("write", path)?;
-    persist(file.into_temp_path(), path, existing)
+    file.write_all(&text).cannot("write", path)?;
+    Ok(file)
 }
 
 fn persist(temporary: tempfile::TempPath, path: &Path, existing: Existing) -> Result<()> {

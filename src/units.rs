@@ -130,7 +130,11 @@ pub struct Joules(pub f64);
 
 impl fmt::Display for Joules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0 < 1.0 { write!(f, "{:.2} mJ", 1e3 * self.0) } else { write!(f, "{:.2} J", self.0) }
+        if self.0 < 1.0 {
+            write!(f, "{:.2} mJ", 1e3 * self.0)
+        } else {
+            write!(f, "{:.2} J", self.0)
+        }
     }
 }
 

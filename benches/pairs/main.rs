@@ -114,17 +114,23 @@ fn timer(source: &Source, settings: &Settings, depth: u32, fill: Fill) -> Result
 
 /// Both sides are one rig. Each span is long enough to hold a reading.
 fn telemetry(pairs: usize, timer: Timer, interval: Nanos) -> Result<()> {
-    let (timer, sampler) = (RefCell::new(timer), Sampler::start(interval, Clock::starting_at(Nanos::ZERO), None));
-    let subject = Subject { row: 0, phase: Activity::Decode, process: std::process::id(), gpus: Vec::new() };
+    let (timer, sampler) =
+        (RefCell::new(timer), Sampler::start(interval, Clock::starting_at(Nanos::ZERO), None));
+    let subject =
+        Subject { row: 0, phase: Activity::Decode, process: std::process::id(), gpus: Vec::new() };
     let per_token = timer.borrow_mut()(Test::decode(32))?.as_secs_f64() / 32.0;
     let test = Test::decode((1.2 * interval.seconds() / per_token).ceil().min(256.0) as u32);
     let time = |subject: Option<&Subject>| {
         sampler.enter(subject.cloned());
         timer.borrow_mut()(test).inspect(|_| sampler.enter(None))
     };
-    let ratio = |_| pair(|| time(Some(&subject)), || time(None)).map(|(on, off)| off.div_duration_f64(on));
+    let ratio =
+        |_| pair(|| time(Some(&subject)), || time(None)).map(|(on, off)| off.div_duration_f64(on));
     println!("{test}: {}", summary((0..pairs).map(ratio).collect::<Result<_>>()?));
-    println!("{:.1} readings for each span, with the one at its end", sampler.take_readings().len() as f64 / pairs as f64);
+    println!(
+        "{:.1} readings for each span, with the one at its end",
+        sampler.take_readings().len() as f64 / pairs as f64
+    );
     Ok(())
 }
 
@@ -149,7 +155,9 @@ fn main() -> Result<()> {
             let tests = [Test::prefill(64), Test::decode(4)].map(|test| test.at_depth(depth));
             arguments.race(tests, || filled(Fill::Fast), || filled(Fill::Computed))
         }
-        Study::Telemetry { model, millis } => telemetry(arguments.pairs, plain(model, &llama)?, Nanos::from_millis(*millis)),
+        Study::Telemetry { model, millis } => {
+            telemetry(arguments.pairs, plain(model, &llama)?, Nanos::from_millis(*millis))
+        }
         Study::Models { ours, baseline } => {
             arguments.race(short, || plain(ours, &llama), || plain(baseline, &llama))
         }

@@ -118,7 +118,8 @@ impl Work {
             budget_ns: budget,
             warm_up: !no_warmup,
             fill,
-            delay_ns: delay.unwrap_or_default(), telemetry_ns: (self.telemetry > 0).then(|| Nanos::from_millis(self.telemetry.into())),
+            delay_ns: delay.unwrap_or_default(),
+            telemetry_ns: (self.telemetry > 0).then(|| Nanos::from_millis(self.telemetry.into())),
         }
     }
 }
@@ -173,7 +174,8 @@ impl Bench {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         if self.list_devices {
             let inventory = Inventory::take(nvml_library().as_deref());
-return output::print(&report::machine::inventory_table(&inventory).to_string()).map(|()| Outcome::Fine);
+            return output::print(&report::machine::inventory_table(&inventory).to_string())
+                .map(|()| Outcome::Fine);
         }
         let (mut sweep, file) = match &self.resume {
             Some(path) => {

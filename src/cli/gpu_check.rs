@@ -32,17 +32,25 @@ pub struct CheckGpu {
 
 impl CheckGpu {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
-        let first_gpu = || engine::devices().into_iter().find(|device| device.is_gpu).map(|device| device.name);
+        let first_gpu =
+            || engine::devices().into_iter().find(|device| device.is_gpu).map(|device| device.name);
         let device = self.device.or(self.rpc.as_ref().map(|_| "RPC0".into())).or_else(first_gpu);
         let device = device.ok_or_else(|| anyhow!("no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm"))?;
         let has_candle = device.starts_with("CUDA") || device.starts_with("MTL");
-        let engines = [EngineKind::Llama].into_iter().chain(has_candle.then_some(EngineKind::Candle)).collect();
+        let engines = [EngineKind::Llama]
+            .into_iter()
+            .chain(has_candle.then_some(EngineKind::Candle))
+            .collect();
         let mut settings = Settings::new(EngineKind::Llama);
         (settings.load.devices, settings.load.rpc) = (Some(vec![device]), Vec::from_iter(self.rpc));
 
         let mut file = RecordFile::create(&self.results)?;
         let check = GpuCheck { settings, engines, layers: self.layers, pairs: self.pairs.into() };
-        let record = check.run(&Store { progress: Progress::Shown, ..Store::default() }, &measuring::runner(false)?, words)?;
+        let record = check.run(
+            &Store { progress: Progress::Shown, ..Store::default() },
+            &measuring::runner(false)?,
+            words,
+        )?;
         self.style.print(|| report::machine::checks_table(&record.checks), &record.checks)?;
         file.save(&record)?;
         say("record", file.path().display());

@@ -79,7 +79,11 @@ pub fn runner(verbose: bool) -> Result<Runner> {
     let interrupt = Interrupt::default();
     let handle = interrupt.clone();
     ctrlc::set_handler(move || handle.raise())?;
-    Ok(Runner { placement: Placement::Workers { program: std::env::current_exe()?, verbose }, interrupt, nvml_library: nvml_library() })
+    Ok(Runner {
+        placement: Placement::Workers { program: std::env::current_exe()?, verbose },
+        interrupt,
+        nvml_library: nvml_library(),
+    })
 }
 
 pub fn nvml_library() -> Option<PathBuf> {

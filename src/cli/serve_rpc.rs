@@ -33,9 +33,18 @@ impl ServeRpc {
     pub fn run(self) -> Result<Outcome> {
         let address = SocketAddrV4::new(self.host, self.port);
         if !self.host.is_loopback() {
-            say("warning", format!("whoever can reach {address} can run code as you; use it only on a network that you trust"));
+            say(
+                "warning",
+                format!(
+                    "whoever can reach {address} can run code as you; use it only on a network that you trust"
+                ),
+            );
         }
         say("note", format!("serving on {address}, to one client at a time"));
-        match engine::serve_rpc(address, &self.device, self.threads.unwrap_or_else(default_threads))? {}
+        match engine::serve_rpc(
+            address,
+            &self.device,
+            self.threads.unwrap_or_else(default_threads),
+        )? {}
     }
 }

@@ -16,7 +16,9 @@ const BACKENDS: [(&str, &str, bool); 4] = [
 pub fn require_feature(device: &str) -> Result<()> {
     let starts = |prefix: &str| device.to_lowercase().starts_with(&prefix.to_lowercase());
     match BACKENDS.iter().find(|(prefix, feature, _)| starts(prefix) || starts(feature)) {
-        Some((_, feature, false)) => Err(Error::Unsupported(format!("{device} needs a build with `--features {feature}`"))),
+        Some((_, feature, false)) => {
+            Err(Error::Unsupported(format!("{device} needs a build with `--features {feature}`")))
+        }
         Some((_, feature, true)) => require_gpu(feature),
         None => Ok(()),
     }
@@ -26,7 +28,9 @@ fn require_gpu(feature: &str) -> Result<()> {
     if backend::has_gpu() {
         return Ok(());
     }
-    Err(Error::Unsupported(format!("this build has {feature}, but found no working driver and GPU; `-dev none` runs on the CPU")))
+    Err(Error::Unsupported(format!(
+        "this build has {feature}, but found no working driver and GPU; `-dev none` runs on the CPU"
+    )))
 }
 
 /// A build for a GPU does not turn to the CPU unasked.

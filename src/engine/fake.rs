@@ -60,7 +60,10 @@ impl Loader for Fake {
             type_k: CacheType::F32,
             type_v: CacheType::F32,
             compute_type: "f32".into(),
-            placement: vec![Placed { layers: 1, ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU)) }],
+            placement: vec![Placed {
+                layers: 1,
+                ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU))
+            }],
             ignored_window: None,
         };
         let (position, mark) = (Tokens::ZERO, Tokens::ZERO);

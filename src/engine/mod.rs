@@ -85,7 +85,11 @@ pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
 pub use crate::native::backend::{Device, devices};
 
 /// Serves llama.cpp's RPC until the process ends. Without `devices`: every GPU, or else the CPU.
-pub fn serve_rpc(address: std::net::SocketAddrV4, devices: &[String], threads: u32) -> Result<std::convert::Infallible> {
+pub fn serve_rpc(
+    address: std::net::SocketAddrV4,
+    devices: &[String],
+    threads: u32,
+) -> Result<std::convert::Infallible> {
     devices.iter().try_for_each(|device| backends::require_feature(device))?;
     crate::native::rpc::serve(address, devices, threads)
 }

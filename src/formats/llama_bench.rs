@@ -14,15 +14,25 @@ pub fn rows(record: &Record) -> Vec<Fields> {
 }
 
 pub fn row_fields(record: &Record, row: &Row) -> Fields {
-    [identity(record, row), settings(row), times(row), additions(record, row), conditions(record, row)]
-        .into_iter()
-        .flat_map(fields)
-        .collect()
+    [
+        identity(record, row),
+        settings(row),
+        times(row),
+        additions(record, row),
+        conditions(record, row),
+    ]
+    .into_iter()
+    .flat_map(fields)
+    .collect()
 }
 
 /// The kinds of device that do the work: `CPU`, `CUDA`, `CUDA,CPU`.
 fn backends(effective: &Effective) -> String {
-    let kinds = effective.placement.iter().filter(|placed| placed.layers > 0 || !placed.is_cpu()).map(|placed| placed.device.trim_end_matches(char::is_numeric));
+    let kinds = effective
+        .placement
+        .iter()
+        .filter(|placed| placed.layers > 0 || !placed.is_cpu())
+        .map(|placed| placed.device.trim_end_matches(char::is_numeric));
     let mut kinds: Vec<_> = kinds.collect();
     kinds.dedup();
     kinds.sort_by_key(|kind| *kind == CPU);
@@ -152,8 +162,10 @@ fn additions(record: &Record, row: &Row) -> Value {
 }
 
 fn conditions(record: &Record, row: &Row) -> Value {
-    let (conditions, warnings) = (Conditions::of(record, row).unwrap_or_default(), telemetry::warnings(record, row));
-    let (effective, energy, unified) = (row.effective.as_ref(), Energy::of(record, row), conditions.unified_memory);
+    let (conditions, warnings) =
+        (Conditions::of(record, row).unwrap_or_default(), telemetry::warnings(record, row));
+    let (effective, energy, unified) =
+        (row.effective.as_ref(), Energy::of(record, row), conditions.unified_memory);
     let per_token = energy.as_ref().ok().map(Energy::per_token);
     let is_judged = conditions.other_processes_cpus.is_some() && row.error().is_none();
     json!({
@@ -216,7 +228,14 @@ pub fn sql(rows: &[Fields]) -> String {
     // By name where a value can be absent, so that a later import finds the right type.
     let column = |(name, value): (&String, &Value)| {
         let kind = match value {
-            _ if name.ends_with("_ts") || name.starts_with("ts_") || name.contains("joule") || name.ends_with("_cpus") || value.is_f64() => "REAL",
+            _ if name.ends_with("_ts")
+                || name.starts_with("ts_")
+                || name.contains("joule")
+                || name.ends_with("_cpus")
+                || value.is_f64() =>
+            {
+                "REAL"
+            }
             _ if ["_ns", "_bytes", "_number", "_layers", "_timed", "_suspected", "_only"]
                 .iter()
                 .any(|end| name.ends_with(end)) =>

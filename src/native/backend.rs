@@ -90,7 +90,9 @@ pub fn devices() -> Vec<Device> {
 /// The device's identity, with nothing on it yet.
 pub fn describe(name: &str) -> Placed {
     match device_named(name).map(properties) {
-        Ok(Device { description, pci_id, is_unified, .. }) => Placed { description: Some(description), pci_id, is_unified, ..Placed::on(name) },
+        Ok(Device { description, pci_id, is_unified, .. }) => {
+            Placed { description: Some(description), pci_id, is_unified, ..Placed::on(name) }
+        }
         Err(_) => Placed::on(name),
     }
 }
@@ -113,7 +115,9 @@ pub(super) fn buffer_type_named(name: &str) -> Result<sys::ggml_backend_buffer_t
     // SAFETY: devices and their buffer types are never freed.
     let known: Vec<_> = unsafe {
         let buffer_types = handles().map(|device| sys::ggml_backend_dev_buffer_type(device));
-        buffer_types.map(|buffer_type| (owned(sys::ggml_backend_buft_name(buffer_type)), buffer_type)).collect()
+        buffer_types
+            .map(|buffer_type| (owned(sys::ggml_backend_buft_name(buffer_type)), buffer_type))
+            .collect()
     };
     let found = known.iter().find(|(known, _)| known == name);
     found.map(|(_, buffer_type)| *buffer_type).ok_or_else(|| {

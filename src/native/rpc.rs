@@ -19,7 +19,9 @@ fn function(name: &CStr) -> Result<*mut c_void> {
         let rpc = sys::ggml_backend_reg_by_name(c"RPC".as_ptr());
         (!rpc.is_null()).then(|| sys::ggml_backend_reg_get_proc_address(rpc, name.as_ptr()))
     };
-    address.filter(|address| !address.is_null()).ok_or_else(|| Error::Unsupported("this build has no RPC: build with GGML_RPC=ON".into()))
+    address
+        .filter(|address| !address.is_null())
+        .ok_or_else(|| Error::Unsupported("this build has no RPC: build with GGML_RPC=ON".into()))
 }
 
 /// Adds the devices of the servers at these `HOST:PORT`s.
@@ -28,7 +30,9 @@ pub(super) fn connect(load: &LoadSettings) -> Result<()> {
     let mut connected = CONNECTED.lock().unwrap_or_else(PoisonError::into_inner);
     // A server cannot be removed, and llama.cpp would use it unasked.
     if load.devices.is_none() && connected.iter().any(|known| !load.rpc.contains(known)) {
-        return Err(Error::Unsupported("this process has used other RPC servers; name the devices to use".into()));
+        return Err(Error::Unsupported(
+            "this process has used other RPC servers; name the devices to use".into(),
+        ));
     }
     for endpoint in &load.rpc {
         if !connected.contains(endpoint) {
@@ -41,13 +45,21 @@ pub(super) fn connect(load: &LoadSettings) -> Result<()> {
 
 fn add_server(endpoint: &str) -> Result<()> {
     type AddServer = unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t;
-    let failed = |cause: String| Error::Engine(format!("cannot connect to the RPC server {endpoint}: {cause}"));
+    let failed = |cause: String| {
+        Error::Engine(format!("cannot connect to the RPC server {endpoint}: {cause}"))
+    };
     // llama.cpp would wait without limit, and then not say why it failed. It speaks only IPv4.
-    let address = endpoint.to_socket_addrs().and_then(|mut all| all.find(|address| address.is_ipv4()).ok_or(std::io::ErrorKind::NotFound.into()));
-    address.and_then(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)).map_err(|cause| failed(cause.to_string()))?;
+    let address = endpoint.to_socket_addrs().and_then(|mut all| {
+        all.find(|address| address.is_ipv4()).ok_or(std::io::ErrorKind::NotFound.into())
+    });
+    address
+        .and_then(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT))
+        .map_err(|cause| failed(cause.to_string()))?;
     // SAFETY: `AddServer` is the signature in ggml-rpc.h, and the result is checked for null.
     unsafe {
-        let add_server = std::mem::transmute::<*mut c_void, AddServer>(function(c"ggml_backend_rpc_add_server")?);
+        let add_server = std::mem::transmute::<*mut c_void, AddServer>(function(
+            c"ggml_backend_rpc_add_server",
+        )?);
         let server = add_server(c_string(endpoint)?.as_ptr());
         if server.is_null() {
             return Err(failed("it offers no device, or speaks another version".into()));
@@ -59,8 +71,15 @@ fn add_server(endpoint: &str) -> Result<()> {
 
 /// Lends the devices to one client after another. Without names: every GPU, or else the CPU.
 pub fn serve(address: SocketAddrV4, devices: &[String], threads: u32) -> Result<Infallible> {
-    type StartServer = unsafe extern "C" fn(*const c_char, *const c_char, usize, usize, *mut sys::ggml_backend_dev_t);
-    let mut devices = devices.iter().map(|name| backend::device_named(name)).collect::<Result<Vec<_>>>()?;
+    type StartServer = unsafe extern "C" fn(
+        *const c_char,
+        *const c_char,
+        usize,
+        usize,
+        *mut sys::ggml_backend_dev_t,
+    );
+    let mut devices =
+        devices.iter().map(|name| backend::device_named(name)).collect::<Result<Vec<_>>>()?;
     if devices.is_empty() {
         devices.extend(backend::handles().filter(|&device| backend::is_gpu(device)));
     }
@@ -68,12 +87,21 @@ pub fn serve(address: SocketAddrV4, devices: &[String], threads: u32) -> Result<
         devices.push(backend::device_named(CPU)?);
     }
     // llama.cpp would not say why it cannot.
-    TcpListener::bind(address).map_err(|cause| Error::Usage(format!("cannot listen on {address}: {cause}")))?;
+    TcpListener::bind(address)
+        .map_err(|cause| Error::Usage(format!("cannot listen on {address}: {cause}")))?;
     let endpoint = c_string(&address.to_string())?;
     // SAFETY: `StartServer` is the signature in ggml-rpc.h. A null folder means no cache of tensors.
     unsafe {
-        let start = std::mem::transmute::<*mut c_void, StartServer>(function(c"ggml_backend_rpc_start_server")?);
-        start(endpoint.as_ptr(), std::ptr::null(), threads as usize, devices.len(), devices.as_mut_ptr());
+        let start = std::mem::transmute::<*mut c_void, StartServer>(function(
+            c"ggml_backend_rpc_start_server",
+        )?);
+        start(
+            endpoint.as_ptr(),
+            std::ptr::null(),
+            threads as usize,
+            devices.len(),
+            devices.as_mut_ptr(),
+        );
     }
     Err(Error::Engine("the RPC server stopped".into()))
 }

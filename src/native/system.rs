@@ -17,7 +17,11 @@ pub fn map(path: &Path) -> Result<Mmap> {
     unsafe { Mmap::map(&file) }.cannot("read", path)
 }
 
-pub fn map_safetensors(shards: &[PathBuf], number_type: DType, device: &Device) -> candle_core::Result<VarBuilder<'static>> {
+pub fn map_safetensors(
+    shards: &[PathBuf],
+    number_type: DType,
+    device: &Device,
+) -> candle_core::Result<VarBuilder<'static>> {
     // SAFETY: see `map`.
     unsafe { VarBuilder::from_mmaped_safetensors(shards, number_type, device) }
 }

@@ -38,7 +38,9 @@ impl Machine {
             cpu: brand.unwrap_or("unknown").to_owned(),
             architecture: std::env::consts::ARCH.to_owned(),
             physical_cores: num_cpus::get_physical(),
-            usable_cpus: usable_cpus(), allowed_cores: allowed_cores(), instructions: instructions(),
+            usable_cpus: usable_cpus(),
+            allowed_cores: allowed_cores(),
+            instructions: instructions(),
             memory_bytes: HostMemory::read().total,
             os: System::long_os_version(),
             environment: environment.collect(),
@@ -55,7 +57,10 @@ fn instructions() -> Vec<String> {
         ("AVX512_VNNI", is_x86_feature_detected!("avx512vnni")),
     ];
     #[cfg(target_arch = "aarch64")]
-    let all = [("DOTPROD", std::arch::is_aarch64_feature_detected!("dotprod")), ("MATMUL_INT8", std::arch::is_aarch64_feature_detected!("i8mm"))];
+    let all = [
+        ("DOTPROD", std::arch::is_aarch64_feature_detected!("dotprod")),
+        ("MATMUL_INT8", std::arch::is_aarch64_feature_detected!("i8mm")),
+    ];
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let all: [(&str, bool); 0] = [];
     all.into_iter().filter(|(_, is_offered)| *is_offered).map(|(name, _)| name.to_owned()).collect()
@@ -136,7 +141,8 @@ fn affinity_mask(read: impl Fn(&str) -> Option<String>) -> Option<Vec<usize>> {
 /// Counts the cores under the affinity mask. Two hyperthreads of one core count once.
 fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
     // The mask may name CPUs that are offline, and so have no topology.
-    let siblings = |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+    let siblings =
+        |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
     let cores: HashSet<_> = affinity_mask(&read)?.into_iter().filter_map(siblings).collect();
     (!cores.is_empty()).then_some(cores.len())
 }

@@ -100,7 +100,9 @@ impl Record {
             sampling: None,
             rows: Vec::new(),
             drift: Vec::new(),
-            memory: Vec::new(), telemetry: None, checks: Vec::new(),
+            memory: Vec::new(),
+            telemetry: None,
+            checks: Vec::new(),
         }
     }
 
@@ -121,6 +123,7 @@ impl Record {
     pub fn has_failures(&self) -> bool {
         let rows = self.rows.iter().map(|row| &row.status);
         let mut all = rows.chain(self.memory.iter().map(|row| &row.status));
-        all.any(|status| matches!(status, Status::Failed(_))) || self.checks.iter().any(|check| check.status == Outcome::Failed)
+        all.any(|status| matches!(status, Status::Failed(_)))
+            || self.checks.iter().any(|check| check.status == Outcome::Failed)
     }
 }

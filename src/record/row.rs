@@ -86,7 +86,8 @@ impl Row {
             fill: None,
             memory: None,
             warmup: Vec::new(),
-            passes: Vec::new(), telemetry: Vec::new(),
+            passes: Vec::new(),
+            telemetry: Vec::new(),
         }
     }
 

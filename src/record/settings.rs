@@ -101,8 +101,8 @@ pub struct LoadSettings {
 
 impl LoadSettings {
     pub fn cpu_only() -> Self {
- Self { devices: Some(Vec::new()), ..Self::default() }
- }
+        Self { devices: Some(Vec::new()), ..Self::default() }
+    }
 
     pub fn fits_placement(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
@@ -299,7 +299,8 @@ impl Default for Sampling {
             budget_ns: None,
             warm_up: true,
             fill: None,
-            delay_ns: Nanos::ZERO, telemetry_ns: Some(Nanos::from_millis(250)),
+            delay_ns: Nanos::ZERO,
+            telemetry_ns: Some(Nanos::from_millis(250)),
         }
     }
 }

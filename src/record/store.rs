@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
@@ -9,12 +10,17 @@ use super::{FORMAT, Record, VERSION};
 use crate::error::{Error, IoContext, Result};
 use crate::files::{self, Existing};
 
+/// An unfinished record waits for the disk only this often: in a virtual machine, the samples
+/// after such a wait run several percent slower.
+const SYNC_INTERVAL: Duration = Duration::from_secs(30);
+
 /// The file of one record. It appears at the first save, and each save replaces it whole.
 #[derive(Debug)]
 pub struct RecordFile {
     path: PathBuf,
     /// Held from the first save, so that a running sweep is not taken for an interrupted one.
     claim: Option<Claim>,
+    synced: Instant,
 }
 
 impl RecordFile {
@@ -23,7 +29,7 @@ impl RecordFile {
         files::temporary_in(folder)?;
         let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
         let path = folder.join(format!("{time}-{:08x}.json", rand::random::<u32>()));
-        Ok(Self { path, claim: None })
+        Ok(Self { path, claim: None, synced: Instant::now() })
     }
 
     /// Takes over a stored record, to go on with it.
@@ -31,7 +37,7 @@ impl RecordFile {
         files::size(path)?;
         let claim = Some(Claim::take(path)?);
         let record = Record::read(path)?;
-        Ok((Self { path: path.to_owned(), claim }, record))
+        Ok((Self { path: path.to_owned(), claim, synced: Instant::now() }, record))
     }
 
     /// The unfinished records in `folder`, newest first.
@@ -46,17 +52,19 @@ impl RecordFile {
         &self.path
     }
 
-    pub fn is_saved(&self) -> bool {
-        self.claim.is_some()
-    }
-
     pub fn save(&mut self, record: &Record) -> Result<()> {
-        if self.is_saved() {
-            return files::write_json(&self.path, record, Existing::Replace);
+        let waits = record.is_finished() || self.synced.elapsed() >= SYNC_INTERVAL;
+        let write = if waits { files::write_json } else { files::write_json_lazily };
+        if self.claim.is_some() {
+            write(&self.path, record, Existing::Replace)?;
+        } else {
+            let claim = Claim::take(&self.path)?;
+            write(&self.path, record, Existing::Keep)?;
+            self.claim = Some(claim);
         }
-        let claim = Claim::take(&self.path)?;
-        files::write_json(&self.path, record, Existing::Keep)?;
-        self.claim = Some(claim);
+        if waits {
+            self.synced = Instant::now();
+        }
         Ok(())
     }
 }

@@ -19,8 +19,15 @@ fn parameters(count: u64) -> String {
 /// Where the layers are: `CPU`, or `CUDA0 20, CPU 13`.
 fn placement(row: &Row) -> Option<String> {
     let placement = row.effective.as_ref()?.placement.iter();
-    let working: Vec<_> = placement.filter(|placed| placed.layers > 0 || !placed.is_cpu()).collect();
-    let each = working.iter().map(|placed| if working.len() == 1 { placed.device.clone() } else { format!("{} {}", placed.device, placed.layers) });
+    let working: Vec<_> =
+        placement.filter(|placed| placed.layers > 0 || !placed.is_cpu()).collect();
+    let each = working.iter().map(|placed| {
+        if working.len() == 1 {
+            placed.device.clone()
+        } else {
+            format!("{} {}", placed.device, placed.layers)
+        }
+    });
     Some(Vec::from_iter(each).join(", "))
 }
 
@@ -121,16 +128,37 @@ pub fn table(record: &Record) -> Table {
 }
 
 fn add_conditions(table: &mut Table, record: &Record, rows: &[&Row]) {
-    let conditions: Vec<_> = rows.iter().map(|row| Conditions::of(record, row).unwrap_or_default()).collect();
-    table.sparse("VRAM", conditions.iter().map(|conditions| Some(format!("{} ({})", conditions.peak_vram_bytes?, conditions.vram_source?))));
+    let conditions: Vec<_> =
+        rows.iter().map(|row| Conditions::of(record, row).unwrap_or_default()).collect();
+    table.sparse(
+        "VRAM",
+        conditions.iter().map(|conditions| {
+            Some(format!("{} ({})", conditions.peak_vram_bytes?, conditions.vram_source?))
+        }),
+    );
     let unified = conditions.iter().map(|conditions| conditions.unified_memory);
-    table.sparse("unified memory", unified.map(|memory| memory.map(|memory| format!("{} + {}", memory.base_bytes, memory.increase_bytes))));
+    table.sparse(
+        "unified memory",
+        unified.map(|memory| {
+            memory.map(|memory| format!("{} + {}", memory.base_bytes, memory.increase_bytes))
+        }),
+    );
     let energy = rows.iter().map(|row| Energy::of(record, row).ok());
-    table.sparse("energy per token", energy.map(|energy| energy.map(|energy| format!("{} ({})", energy.per_token(), energy.source))));
-    table.sparse("doubts", rows.iter().map(|row| {
-        let kinds = Vec::from_iter(telemetry::warnings(record, row).iter().map(|warning| warning.kind.to_string()));
-        (!kinds.is_empty()).then(|| kinds.join(", "))
-    }));
+    table.sparse(
+        "energy per token",
+        energy.map(|energy| {
+            energy.map(|energy| format!("{} ({})", energy.per_token(), energy.source))
+        }),
+    );
+    table.sparse(
+        "doubts",
+        rows.iter().map(|row| {
+            let kinds = Vec::from_iter(
+                telemetry::warnings(record, row).iter().map(|warning| warning.kind.to_string()),
+            );
+            (!kinds.is_empty()).then(|| kinds.join(", "))
+        }),
+    );
 }
 
 /// Each row's wave and cache, counted from 1. A row that cannot run has neither.

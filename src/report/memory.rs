@@ -52,7 +52,9 @@ pub fn table(record: &Record) -> Table {
         }),
     );
     table.sparse("repacked copy", bytes(|device| device.repacked_bytes).map(if_any));
-    let over_devices = |row: &MemoryRow| row.memory.as_ref().filter(|memory| memory.devices.len() > 1).map(Memory::total);
+    let over_devices = |row: &MemoryRow| {
+        row.memory.as_ref().filter(|memory| memory.devices.len() > 1).map(Memory::total)
+    };
     table.sparse("all devices", lines.iter().map(|(row, _)| over_devices(row)));
     table.sparse("resident", lines.iter().map(|(row, _)| row.resident_bytes));
     table

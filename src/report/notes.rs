@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::bench::label;
 use super::model_label;
-use crate::telemetry::{self, Warning};
 use crate::record::{DriftProbe, Fill, Record, Row, Status};
+use crate::telemetry::{self, Warning};
 
 /// A line for each kind of doubt, with the evidence of the first row that has it.
 pub fn warnings(record: &Record) -> Vec<String> {

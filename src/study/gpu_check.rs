@@ -7,7 +7,9 @@ use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::measure::Rig;
 use crate::model::{self, Model, Output, Quant, Source, Store, Synthetic};
-use crate::record::{Check, EngineKind, Fill, Format, Outcome, Phase, Record, Row, Sampling, Settings, Test};
+use crate::record::{
+    Check, EngineKind, Fill, Format, Outcome, Phase, Record, Row, Sampling, Settings, Test,
+};
 use crate::telemetry::{Conditions, Energy};
 use crate::units::{Bytes, Nanos, Tokens};
 
@@ -29,7 +31,9 @@ type Finding = std::result::Result<(bool, String), String>;
 
 fn check(name: String, finding: Finding) -> Check {
     match finding {
-        Ok((passed, evidence)) => Check { name, status: if passed { Outcome::Ok } else { Outcome::Failed }, evidence },
+        Ok((passed, evidence)) => {
+            Check { name, status: if passed { Outcome::Ok } else { Outcome::Failed }, evidence }
+        }
         Err(evidence) => Check { name, status: Outcome::Skipped, evidence },
     }
 }
@@ -37,10 +41,15 @@ fn check(name: String, finding: Finding) -> Check {
 impl GpuCheck {
     pub fn run(&self, store: &Store, runner: &Runner, command: &[String]) -> Result<Record> {
         let model = self.model(store)?;
-        let case = |&engine: &EngineKind| Case { model: model.clone(), settings: Settings { engine, ..self.settings.clone() } };
+        let case = |&engine: &EngineKind| Case {
+            model: model.clone(),
+            settings: Settings { engine, ..self.settings.clone() },
+        };
         let cases: Vec<_> = self.engines.iter().map(case).collect();
-        let sampling = Sampling { budget_ns: Some(Nanos::from_millis(3000)), ..Sampling::default() };
-        let mut sweep = Sweep::new(&cases, &[Test::prefill(512), Test::decode(128)], sampling, command)?;
+        let sampling =
+            Sampling { budget_ns: Some(Nanos::from_millis(3000)), ..Sampling::default() };
+        let mut sweep =
+            Sweep::new(&cases, &[Test::prefill(512), Test::decode(128)], sampling, command)?;
         sweep.run(runner, &mut |_, _| Ok(()))?;
 
         let mut record = sweep.record().clone();
@@ -52,12 +61,20 @@ impl GpuCheck {
             checks.push(check(named("energy against power"), energy(&record, row)));
         }
         // In this process, so only where a worker has already come through.
-        let attempt = |finding: Result<Finding>| finding.unwrap_or_else(|error| Ok((false, error.to_string())));
+        let attempt = |finding: Result<Finding>| {
+            finding.unwrap_or_else(|error| Ok((false, error.to_string())))
+        };
         for case in cases.iter().filter(|_| !record.has_failures()) {
             let engine = case.settings.engine;
-            checks.push(check(format!("{engine}: our clock against the device's"), attempt(clock(case))));
+            checks.push(check(
+                format!("{engine}: our clock against the device's"),
+                attempt(clock(case)),
+            ));
             if engine == EngineKind::Llama {
-                checks.push(check(format!("{engine}: fast fill against computed"), attempt(self.fill(case, runner))));
+                checks.push(check(
+                    format!("{engine}: fast fill against computed"),
+                    attempt(self.fill(case, runner)),
+                ));
             }
         }
         runner.interrupt.check()?;
@@ -71,7 +88,13 @@ impl GpuCheck {
             "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": self.layers,
             "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 8192, "max_position_embeddings": 8192,
         });
-        let request = Synthetic { config: folder.join("gpu-check.json"), quant: Quant::Q4_0, format: Format::Gguf, layers: None, seed: 0 };
+        let request = Synthetic {
+            config: folder.join("gpu-check.json"),
+            quant: Quant::Q4_0,
+            format: Format::Gguf,
+            layers: None,
+            seed: 0,
+        };
         files::write_json(&request.config, &config, Existing::Replace)?;
         let output = Output { path: folder.join("gpu-check.gguf"), existing: Existing::Replace };
         store.get(&Source::Path(model::synthesize(&request, &output, store.progress)?.path))
@@ -105,16 +128,25 @@ fn placement(row: &Row) -> (bool, String) {
     match (row.error(), &row.effective) {
         (None, Some(effective)) => {
             let all: u32 = effective.placement.iter().map(|placed| placed.layers).sum();
-            (all > 0 && effective.gpu_layers() == all, format!("{} of {all} layers are on the device", effective.gpu_layers()))
+            (
+                all > 0 && effective.gpu_layers() == all,
+                format!("{} of {all} layers are on the device", effective.gpu_layers()),
+            )
         }
         (error, _) => (false, error.unwrap_or("it did not run").to_owned()),
     }
 }
 
 fn vram(record: &Record, row: &Row) -> Finding {
-    let measured = Conditions::of(record, row).and_then(|conditions| conditions.peak_vram_bytes.zip(conditions.vram_source));
+    let measured = Conditions::of(record, row)
+        .and_then(|conditions| conditions.peak_vram_bytes.zip(conditions.vram_source));
     let (measured, source) = measured.ok_or("NVML gives no memory for this device")?;
-    let buffers = row.effective.iter().flat_map(|effective| effective.gpus()).map(|gpu| gpu.total_bytes()).sum::<Option<Bytes>>();
+    let buffers = row
+        .effective
+        .iter()
+        .flat_map(|effective| effective.gpus())
+        .map(|gpu| gpu.total_bytes())
+        .sum::<Option<Bytes>>();
     let least = buffers.unwrap_or_else(|| record.models[row.model].facts.weight_bytes());
     // A device-wide figure holds the other engine's memory too, and candle accounts for nothing.
     let has_ceiling = source == "process" && buffers.is_some();
@@ -126,22 +158,32 @@ fn energy(record: &Record, row: &Row) -> Finding {
     let energy = Energy::of(record, row)?;
     let watts = energy.joules.0 / energy.window.seconds();
     let readings = row.telemetry.iter().filter(|reading| reading.is_timed());
-    let sampled: Vec<f64> = readings.filter_map(|reading| reading.gpus.iter().map(|gpu| gpu.power_watts).sum()).collect();
+    let sampled: Vec<f64> = readings
+        .filter_map(|reading| reading.gpus.iter().map(|gpu| gpu.power_watts).sum())
+        .collect();
     // Power is a mean over the last second, so only a late reading is all this row's.
     let latest = sampled.last().ok_or("NVML gives no power for this device")?;
-    Ok(((0.75..=1.25).contains(&(watts / latest)), format!("{watts:.0} W from the energy, {latest:.0} W sampled")))
+    Ok((
+        (0.75..=1.25).contains(&(watts / latest)),
+        format!("{watts:.0} W from the energy, {latest:.0} W sampled"),
+    ))
 }
 
 #[cfg(feature = "cuda")]
 fn clock(Case { model, settings }: &Case) -> Result<Finding> {
     let device = settings.load.devices.iter().flatten().next();
-    let Some(ordinal) = device.and_then(|name| name.strip_prefix("CUDA")?.parse().ok()) else { return Ok(Err(NO_CLOCK.into())) };
+    let Some(ordinal) = device.and_then(|name| name.strip_prefix("CUDA")?.parse().ok()) else {
+        return Ok(Err(NO_CLOCK.into()));
+    };
     let test = Test { n_prompt: Tokens(2048), ..Test::decode(128) };
     let mut rig = Rig::open(model, settings, test.context())?;
     rig.time(test)?;
     let (ours, theirs) = crate::telemetry::cuda::time_on_device(ordinal, || rig.time(test))?;
     let ratio = ours.div_duration_f64(theirs);
-    Ok(Ok(((ratio - 1.0).abs() <= 0.03, format!("{ours:.1?} by ours, {theirs:.1?} by the device's"))))
+    Ok(Ok((
+        (ratio - 1.0).abs() <= 0.03,
+        format!("{ours:.1?} by ours, {theirs:.1?} by the device's"),
+    )))
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -26,7 +26,12 @@ impl Inventory {
         let (cuda, absences) = match crate::telemetry::cuda::facts() {
             Ok(facts) => (facts, absences),
             Err(error) => {
-                let absence = Absence { quantity: "CUDA".into(), reason: error.to_string(), first_ns: reading.at_ns, last_ns: reading.at_ns };
+                let absence = Absence {
+                    quantity: "CUDA".into(),
+                    reason: error.to_string(),
+                    first_ns: reading.at_ns,
+                    last_ns: reading.at_ns,
+                };
                 (Vec::new(), [absences, vec![absence]].concat())
             }
         };

@@ -91,7 +91,13 @@ pub fn waves(mut lanes: Vec<Lane>, rows: &[Row], models: &[Model], room: &Room) 
         lane.add_need(&mut need, rows, models, has_weights);
         match waves.last_mut() {
             // An RPC server talks to one process at a time.
-Some(wave) if wave.len() < MAX_LANES_AT_ONCE && room.holds(&need) && (has_weights || lane.settings.load.rpc.is_empty()) => wave.push(lane),
+            Some(wave)
+                if wave.len() < MAX_LANES_AT_ONCE
+                    && room.holds(&need)
+                    && (has_weights || lane.settings.load.rpc.is_empty()) =>
+            {
+                wave.push(lane)
+            }
             _ => {
                 need.clear();
                 lane.add_need(&mut need, rows, models, false);

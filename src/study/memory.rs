@@ -88,7 +88,7 @@ impl MemoryStudy {
         }
         if row.memory.is_none() || self.resident {
             surveyor.stand_aside();
-self.really_allocate(row, case, runner)?;
+            self.really_allocate(row, case, runner)?;
         }
         Ok(())
     }
@@ -117,8 +117,7 @@ self.really_allocate(row, case, runner)?;
             let counted: Option<Memory> = host.ask(Request::Memory { rig })?;
             let mut memory = counted.ok_or_else(|| {
                 Error::Unsupported(
-                    "candle's memory can be counted only on the CPU, by `CountingAllocator`"
-                        .into(),
+                    "candle's memory can be counted only on the CPU, by `CountingAllocator`".into(),
                 )
             })?;
             memory.devices.iter_mut().for_each(|device| device.compute_bytes = transient);

@@ -68,7 +68,8 @@ impl Pace {
             test,
             repetitions: sampling.repetitions,
             budget,
-            least_time: TIGHT_TIME, spent: Nanos::ZERO,
+            least_time: TIGHT_TIME,
+            spent: Nanos::ZERO,
             cold: phases
                 .into_iter()
                 .filter(|(_, is_cold)| *is_cold && sampling.warm_up)

@@ -1,6 +1,5 @@
 //! A grid of tests over models and settings.
 
-
 use jiff::Timestamp;
 
 use super::lanes::{self, Lane};
@@ -45,7 +44,9 @@ impl Sweep {
     ) -> Result<Self> {
         check_row_count(cases.len().saturating_mul(tests.len()))?;
         tests.iter().try_for_each(Test::validate)?;
-        if sampling.repetitions == Some(0) || [sampling.budget_ns, sampling.telemetry_ns].contains(&Some(Nanos::ZERO)) {
+        if sampling.repetitions == Some(0)
+            || [sampling.budget_ns, sampling.telemetry_ns].contains(&Some(Nanos::ZERO))
+        {
             return Err(Error::Usage(
                 "repetitions, the budget and the telemetry interval must be above zero".into(),
             ));
@@ -174,8 +175,9 @@ impl Sweep {
     pub fn run(&mut self, runner: &Runner, observer: Observer) -> Result<()> {
         let waves = self.survey(runner)?;
         let age = Timestamp::now().duration_since(self.record.created).unsigned_abs().into();
-        let (sampling, clock) = (self.record.sampling.clone().unwrap_or_default(), Clock::starting_at(age));
-let watch = Watch::start(&mut self.record, sampling.telemetry_ns, clock, runner);
+        let (sampling, clock) =
+            (self.record.sampling.clone().unwrap_or_default(), Clock::starting_at(age));
+        let watch = Watch::start(&mut self.record, sampling.telemetry_ns, clock, runner);
         let mut session = Session {
             record: &mut self.record,
             models: &self.models,
@@ -183,7 +185,8 @@ let watch = Watch::start(&mut self.record, sampling.telemetry_ns, clock, runner)
             sampling,
             runner,
             observer,
-            clock, watch,
+            clock,
+            watch,
         };
         session.notify(Event::Ready)?;
 

@@ -78,7 +78,9 @@ impl<'a, 'b> Wave<'a, 'b> {
             let here = waiting
                 .iter()
                 .filter(|&&(_, row)| self.session.record.rows[row].test.n_depth == depth);
-            self.take_turns(here.map(|&(seat, row)| Player { seat, row, pace: None, refills: false }).collect())?;
+            self.take_turns(
+                here.map(|&(seat, row)| Player { seat, row, pace: None, refills: false }).collect(),
+            )?;
         }
         for seat in 0..self.seats.len() {
             if depths.len() > 1 {
@@ -141,7 +143,11 @@ impl<'a, 'b> Wave<'a, 'b> {
         }
         Ok(match &mut self.hosts[*number] {
             Some(host) => host,
-            vacant => vacant.insert(self.session.runner.start(&self.session.models[lane.model], lane.settings.engine)?),
+            vacant => vacant.insert(
+                self.session
+                    .runner
+                    .start(&self.session.models[lane.model], lane.settings.engine)?,
+            ),
         })
     }
 
@@ -180,9 +186,16 @@ impl<'a, 'b> Wave<'a, 'b> {
         let (settings, servers) = (lane.settings.clone(), lane.settings.load.rpc.clone());
         let input = settings.input_for(&self.session.models[lane.model].info.facts);
         let request = Request::Open { rig: seat, settings, input, capacity };
-match self.announce(seat, asker, Activity::Load).and_then(|()| self.ask::<Effective>(seat, request)) {
+        match self
+            .announce(seat, asker, Activity::Load)
+            .and_then(|()| self.ask::<Effective>(seat, request))
+        {
             Ok(mut effective) => {
-                for description in effective.placement.iter_mut().flat_map(|placed| &mut placed.description) { *description = Redactor::servers(description, &servers); }
+                for description in
+                    effective.placement.iter_mut().flat_map(|placed| &mut placed.description)
+                {
+                    *description = Redactor::servers(description, &servers);
+                }
                 self.seats[seat].rig = Some(OpenRig { effective, has_run_long_prompt: false });
             }
             Err(error) => largest.into_iter().try_for_each(|row| self.session.fail(row, &error))?,
@@ -224,7 +237,9 @@ match self.announce(seat, asker, Activity::Load).and_then(|()| self.ask::<Effect
             row.test,
             sampling,
             budget,
-            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt)).lasting(least_run))
+            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt),
+        )
+        .lasting(least_run))
     }
 
     /// Takes one turn, and returns whether the row is finished.
@@ -237,7 +252,8 @@ match self.announce(seat, asker, Activity::Load).and_then(|()| self.ask::<Effect
                 unset.insert(self.begin(seat, row)?)
             }
         };
-        let (mut turn, length) = (Instant::now(), TURN.max(self.session.watch.least_run(self.effective(seat))));
+        let (mut turn, length) =
+            (Instant::now(), TURN.max(self.session.watch.least_run(self.effective(seat))));
         loop {
             match pace.next(&self.session.record.rows[row]) {
                 Step::Done => return Ok(true),
@@ -245,11 +261,15 @@ match self.announce(seat, asker, Activity::Load).and_then(|()| self.ask::<Effect
                     return Ok(false);
                 }
                 Step::Rewind => {
-                    self.announce(seat, row, if player.refills { Activity::Fill } else { pace.activity() })?;
+                    self.announce(
+                        seat,
+                        row,
+                        if player.refills { Activity::Fill } else { pace.activity() },
+                    )?;
                     let clock = Instant::now();
                     self.reach(seat, self.session.record.rows[row].test.n_depth)?;
                     player.refills = clock.elapsed() > QUICK_REWIND;
-pace.rewound();
+                    pace.rewound();
                     pace.spend(clock.elapsed().into());
                 }
                 Step::Sample(phase, tokens) => {
@@ -257,7 +277,9 @@ pace.rewound();
                     self.announce(seat, row, activity)?;
                     let sample = self.sample(seat, phase, tokens)?;
                     // A turn of timed work is whole, so that its energy can be told.
-                    if activity == Activity::WarmUp { turn = Instant::now(); }
+                    if activity == Activity::WarmUp {
+                        turn = Instant::now();
+                    }
                     self.seats[seat]
                         .rig
                         .iter_mut()

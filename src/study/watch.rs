@@ -20,12 +20,24 @@ fn gpus(effective: Option<&Effective>) -> Vec<(String, String)> {
 }
 
 impl Watch {
-    pub fn start(record: &mut Record, interval: Option<Nanos>, clock: Clock, runner: &Runner) -> Self {
-        let sampler = interval.map(|interval| Sampler::start(interval, clock, runner.nvml_library.as_deref()));
+    pub fn start(
+        record: &mut Record,
+        interval: Option<Nanos>,
+        clock: Clock,
+        runner: &Runner,
+    ) -> Self {
+        let sampler = interval
+            .map(|interval| Sampler::start(interval, clock, runner.nvml_library.as_deref()));
         if sampler.is_some() {
-            record.telemetry.get_or_insert_with(|| TelemetryFacts { base_available_bytes: HostMemory::read().available, absences: Vec::new() });
+            record.telemetry.get_or_insert_with(|| TelemetryFacts {
+                base_available_bytes: HostMemory::read().available,
+                absences: Vec::new(),
+            });
         }
-        Self { sampler, earlier_absences: record.telemetry.as_ref().map_or(0, |facts| facts.absences.len()) }
+        Self {
+            sampler,
+            earlier_absences: record.telemetry.as_ref().map_or(0, |facts| facts.absences.len()),
+        }
     }
 
     pub fn enter(&self, row: usize, phase: Activity, process: u32, effective: Option<&Effective>) {

@@ -1,6 +1,5 @@
 //! A row's readings, summed up.
 
-
 use crate::record::{GpuReading, Reading, Record, Row};
 use crate::units::{Bytes, Nanos};
 
@@ -37,7 +36,10 @@ pub struct UnifiedMemory {
 }
 
 /// Over the readings that have the quantity, and nothing if none does.
-fn total<T: std::ops::Add<Output = T>>(readings: &[&Reading], quantity: impl Fn(&Reading) -> Option<T>) -> Option<T> {
+fn total<T: std::ops::Add<Output = T>>(
+    readings: &[&Reading],
+    quantity: impl Fn(&Reading) -> Option<T>,
+) -> Option<T> {
     readings.iter().filter_map(|reading| quantity(reading)).reduce(std::ops::Add::add)
 }
 
@@ -57,7 +59,11 @@ fn others_seconds(reading: &Reading) -> Option<f64> {
 fn around<'a>(record: &'a Record, timed: &[&'a Reading]) -> Vec<&'a Reading> {
     let (Some(first), Some(last)) = (timed.first(), timed.last()) else { return Vec::new() };
     let (start, end) = (first.start() - NEIGHBOURHOOD, last.at_ns + NEIGHBOURHOOD);
-    let near = |row: &'a Row| row.telemetry[row.telemetry.partition_point(|reading| reading.at_ns < start)..].iter().take_while(move |reading| reading.start() <= end);
+    let near = |row: &'a Row| {
+        row.telemetry[row.telemetry.partition_point(|reading| reading.at_ns < start)..]
+            .iter()
+            .take_while(move |reading| reading.start() <= end)
+    };
     record.rows.iter().flat_map(near).collect()
 }
 
@@ -65,22 +71,36 @@ impl Conditions {
     pub fn of(record: &Record, row: &Row) -> Option<Self> {
         let timed: Vec<_> = row.telemetry.iter().filter(|reading| reading.is_timed()).collect();
         let window_ns = total(&timed, |reading| Some(reading.interval_ns))?;
-        let wide = if window_ns < LEAST_CPU_WINDOW { around(record, &timed) } else { timed.clone() };
-        let running = || row.telemetry.iter().filter(|reading| reading.is_timed() || reading.phase == crate::record::Activity::WarmUp);
+        let wide =
+            if window_ns < LEAST_CPU_WINDOW { around(record, &timed) } else { timed.clone() };
+        let running = || {
+            row.telemetry.iter().filter(|reading| {
+                reading.is_timed() || reading.phase == crate::record::Activity::WarmUp
+            })
+        };
 
         let effective = row.effective.as_ref()?;
         let peak_on_gpus = |bytes: fn(&GpuReading) -> Option<Bytes>| {
-            let complete = running().filter(|reading| !reading.gpus.is_empty() && reading.gpus.len() == effective.gpus().count());
-            complete.filter_map(|reading| reading.gpus.iter().map(bytes).sum::<Option<Bytes>>()).max()
+            let complete = running().filter(|reading| {
+                !reading.gpus.is_empty() && reading.gpus.len() == effective.gpus().count()
+            });
+            complete
+                .filter_map(|reading| reading.gpus.iter().map(bytes).sum::<Option<Bytes>>())
+                .max()
         };
         let by_process = peak_on_gpus(|gpu| gpu.process_bytes).map(|bytes| (bytes, "process"));
-        let increase = || peak_on_gpus(|gpu| Some(gpu.used_bytes? - gpu.base_bytes?)).filter(|&bytes| bytes > Bytes::ZERO);
-        let (peak_vram_bytes, vram_source) = by_process.or_else(|| Some((increase()?, "device increase"))).unzip();
+        let increase = || {
+            peak_on_gpus(|gpu| Some(gpu.used_bytes? - gpu.base_bytes?))
+                .filter(|&bytes| bytes > Bytes::ZERO)
+        };
+        let (peak_vram_bytes, vram_source) =
+            by_process.or_else(|| Some((increase()?, "device increase"))).unzip();
 
         let unified = || {
             let in_use = |available: Bytes| record.machine.memory_bytes - available;
             let base_bytes = in_use(record.telemetry.as_ref()?.base_available_bytes);
-            let peak_bytes = in_use(running().filter_map(|reading| reading.host.available_bytes).min()?);
+            let peak_bytes =
+                in_use(running().filter_map(|reading| reading.host.available_bytes).min()?);
             Some(UnifiedMemory { base_bytes, peak_bytes, increase_bytes: peak_bytes - base_bytes })
         };
         Some(Self {
@@ -89,10 +109,12 @@ impl Conditions {
             other_processes_cpus: cpus(&wide, others_seconds),
             stolen_cpus: cpus(&wide, |reading| reading.host.steal_ns.map(Nanos::seconds)),
             throttled_ns: total(&timed, |reading| reading.host.throttled_ns),
-            
+
             major_faults: total(&timed, |reading| reading.process.major_faults),
             swapped_pages: total(&timed, |reading| reading.host.swapped_pages),
-            peak_resident_bytes: running().filter_map(|reading| reading.process.resident_bytes).max(),
+            peak_resident_bytes: running()
+                .filter_map(|reading| reading.process.resident_bytes)
+                .max(),
             peak_private_bytes: running().filter_map(|reading| reading.process.private_bytes).max(),
             peak_vram_bytes,
             vram_source,

@@ -51,12 +51,17 @@ fn bandwidth(context: &Arc<CudaContext>) -> Result<f64> {
     let stream = context.default_stream();
     let (source, mut target) = (stream.alloc_zeros::<u8>(PROBE)?, stream.alloc_zeros::<u8>(PROBE)?);
     stream.memcpy_dtod(&source, &mut target)?;
-    let ((), time) = time_on_device(context.ordinal(), || Ok((0..COPIES).try_for_each(|_| stream.memcpy_dtod(&source, &mut target))?))?;
+    let ((), time) = time_on_device(context.ordinal(), || {
+        Ok((0..COPIES).try_for_each(|_| stream.memcpy_dtod(&source, &mut target))?)
+    })?;
     Ok(2.0 * PROBE as f64 * f64::from(COPIES) / time.as_secs_f64() / 1e9)
 }
 
 /// Times `work`, and all that it left queued on any stream, by the device's own clock.
-pub fn time_on_device<T>(ordinal: usize, work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
+pub fn time_on_device<T>(
+    ordinal: usize,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, Duration)> {
     let context = CudaContext::new(ordinal)?;
     let mark = || {
         context.synchronize()?;

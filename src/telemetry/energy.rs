@@ -29,16 +29,33 @@ impl Energy {
     /// The error is the reason for having no figure.
     pub fn of(record: &Record, row: &Row) -> Result<Self, String> {
         let facts = record.telemetry.as_ref().ok_or("telemetry was off")?;
-        let effective = row.effective.as_ref().filter(|_| row.estimate(None).is_some()).ok_or("the row has no result")?;
+        let effective = row
+            .effective
+            .as_ref()
+            .filter(|_| row.estimate(None).is_some())
+            .ok_or("the row has no result")?;
         let gpus: Vec<_> = effective.gpus().map(|gpu| gpu.device.as_str()).collect();
         let timed: Vec<_> = row.telemetry.iter().filter(|reading| reading.is_timed()).collect();
 
         let (mut usable, mut too_short) = (Vec::new(), None);
         for stretch in timed.chunk_by(|before, after| before.at_ns == after.start()) {
-            let Some(parts) = stretch.iter().map(|reading| spent(reading, &gpus)).collect::<Option<Vec<_>>>() else { continue };
-            let (start, end, source) = (stretch[0].start(), stretch[stretch.len() - 1].at_ns, parts[0].1);
-            let spans: Vec<_> = row.passes.iter().flatten().filter(|span| start < span.at_ns && span.at_ns <= end).collect();
-            let tokens = spans.iter().map(|span| u64::from(span.tokens.0) * u64::from(row.settings.n_parallel)).sum();
+            let Some(parts) =
+                stretch.iter().map(|reading| spent(reading, &gpus)).collect::<Option<Vec<_>>>()
+            else {
+                continue;
+            };
+            let (start, end, source) =
+                (stretch[0].start(), stretch[stretch.len() - 1].at_ns, parts[0].1);
+            let spans: Vec<_> = row
+                .passes
+                .iter()
+                .flatten()
+                .filter(|span| start < span.at_ns && span.at_ns <= end)
+                .collect();
+            let tokens = spans
+                .iter()
+                .map(|span| u64::from(span.tokens.0) * u64::from(row.settings.n_parallel))
+                .sum();
             let busy: Nanos = spans.iter().map(|span| span.time_ns).sum();
             let joules = Joules(parts.iter().map(|(joules, _)| joules.0).sum());
             // Otherwise much of the energy went to waiting, or to a pass that was never finished.
@@ -49,14 +66,22 @@ impl Energy {
                 too_short = Some(source);
             }
         }
-        let add = |sum: Self, more: Self| Self { joules: Joules(sum.joules.0 + more.joules.0), tokens: sum.tokens + more.tokens, window: sum.window + more.window, ..sum };
+        let add = |sum: Self, more: Self| Self {
+            joules: Joules(sum.joules.0 + more.joules.0),
+            tokens: sum.tokens + more.tokens,
+            window: sum.window + more.window,
+            ..sum
+        };
         usable.into_iter().reduce(add).ok_or_else(|| {
             let is_ours = |quantity: &str| match gpus.as_slice() {
                 [] => quantity == CPU_ENERGY,
                 gpus => gpus.iter().any(|gpu| quantity.starts_with(&format!("{gpu} energy"))),
             };
             match (too_short, facts.absences.iter().rfind(|absence| is_ours(&absence.quantity))) {
-                (Some(source), _) => format!("the window is too short: the sensor needs {} s of unbroken work", source.least_window().seconds()),
+                (Some(source), _) => format!(
+                    "the window is too short: the sensor needs {} s of unbroken work",
+                    source.least_window().seconds()
+                ),
                 (None, Some(absence)) => absence.reason.clone(),
                 (None, None) => format!("there is no energy sensor for {}", gpus.join(", ")),
             }

@@ -49,9 +49,16 @@ struct State {
 impl State {
     fn read(&mut self, subject: &Subject) -> Reading {
         let at_ns = self.clock.now();
-        let mut reading = Reading { at_ns, interval_ns: at_ns - self.last_read, phase: subject.phase, ..Reading::default() };
+        let mut reading = Reading {
+            at_ns,
+            interval_ns: at_ns - self.last_read,
+            phase: subject.phase,
+            ..Reading::default()
+        };
         (self.last_read, self.gaps.now) = (at_ns, at_ns);
-        self.sensors.iter_mut().for_each(|sensor| sensor.read(subject, &mut reading, &mut self.gaps));
+        self.sensors
+            .iter_mut()
+            .for_each(|sensor| sensor.read(subject, &mut reading, &mut self.gaps));
         reading
     }
 
@@ -76,7 +83,15 @@ impl Sampler {
     /// `nvml` is a library to load in place of the driver's.
     pub fn start(interval: Nanos, clock: Clock, nvml: Option<&Path>) -> Self {
         let (sensors, last_read) = (sensors::all(nvml), clock.now());
-        let state = State { sensors, clock, subject: None, last_read, readings: Vec::new(), gaps: Gaps::default(), is_stopped: false };
+        let state = State {
+            sensors,
+            clock,
+            subject: None,
+            last_read,
+            readings: Vec::new(),
+            gaps: Gaps::default(),
+            is_stopped: false,
+        };
         let shared = Arc::new((Mutex::new(state), Condvar::new()));
         let ours = shared.clone();
         let thread = thread::spawn(move || {
@@ -85,7 +100,11 @@ impl Sampler {
                 if state.last_read + interval <= clock.now() {
                     state.close_interval();
                 }
-                let due = if state.subject.is_some() { state.last_read + interval - clock.now() } else { interval };
+                let due = if state.subject.is_some() {
+                    state.last_read + interval - clock.now()
+                } else {
+                    interval
+                };
                 // A pause in any case, or slow sensors would hold the lock for good.
                 let pause = Duration::from_nanos(due.0).max(Duration::from_millis(1));
                 state = ours.1.wait_timeout(state, pause).unwrap_or_else(PoisonError::into_inner).0;
@@ -101,7 +120,12 @@ impl Sampler {
             return;
         }
         state.close_interval();
-        let goes_on = |next: &Subject| state.subject.as_ref().is_some_and(|last| (last.process, &last.gpus) == (next.process, &next.gpus));
+        let goes_on = |next: &Subject| {
+            state
+                .subject
+                .as_ref()
+                .is_some_and(|last| (last.process, &last.gpus) == (next.process, &next.gpus))
+        };
         if let Some(next) = next.as_ref().filter(|next| !goes_on(next)) {
             // Only to set the counters' starting points.
             state.read(next);
@@ -126,7 +150,8 @@ impl Sampler {
 
     /// One reading of this process, the host and every GPU that a sensor knows.
     pub fn survey(nvml: Option<&Path>) -> (Reading, Vec<Absence>) {
-        let sampler = Self::start(Nanos::from_millis(60_000), Clock::starting_at(Nanos::ZERO), nvml);
+        let sampler =
+            Self::start(Nanos::from_millis(60_000), Clock::starting_at(Nanos::ZERO), nvml);
         let mut state = lock(&sampler.shared.0);
         let State { sensors, gaps, .. } = &mut *state;
         let gpus = sensors.iter().flat_map(|sensor| sensor.gpus(gaps)).collect();

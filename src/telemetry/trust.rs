@@ -40,7 +40,9 @@ impl Concern {
             Self::Contention => "stop the other work, or leave it some cores with a lower -t",
             Self::Throttling => "lower -t to the quota, or let the device cool with --delay",
             Self::Swapping => "free some memory, or use a smaller model or context",
-            Self::Drift => "run again; differences of this size between depths may be the machine's",
+            Self::Drift => {
+                "run again; differences of this size between depths may be the machine's"
+            }
             Self::NoSteadyState => "run longer with --budget, to see where the rate settles",
             Self::TooManyThreads => "lower -t",
             Self::WeakBuild => "build with RUSTFLAGS=\"-C target-cpu=native\"",
@@ -67,42 +69,82 @@ pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
         (Concern::Swapping, swapping(&conditions)),
         (Concern::Drift, drift(record, row)),
         (Concern::NoSteadyState, trend(row)),
-        (Concern::TooManyThreads, (threads as usize > cpus).then(|| format!("{threads} threads share {cpus} CPUs"))),
+        (
+            Concern::TooManyThreads,
+            (threads as usize > cpus).then(|| format!("{threads} threads share {cpus} CPUs")),
+        ),
         (Concern::WeakBuild, unused_instructions(record, row)),
     ];
-    found.into_iter().filter_map(|(kind, evidence)| Some(Warning { kind, evidence: evidence?, remedy: kind.remedy() })).collect()
+    found
+        .into_iter()
+        .filter_map(|(kind, evidence)| {
+            Some(Warning { kind, evidence: evidence?, remedy: kind.remedy() })
+        })
+        .collect()
 }
 
 fn contention(record: &Record, row: &Row, conditions: &Conditions) -> Option<String> {
     let cores = record.machine.allowed_cores as f64;
     let idle_cores = (cores - f64::from(row.settings.n_threads)).max(0.0);
     let tolerated = TOLERATED_CPUS.max(TOLERATED_SHARE * cores) + idle_cores / 2.0;
-    let (others, stolen) = (conditions.other_processes_cpus?, conditions.stolen_cpus.unwrap_or(0.0));
-    let by_guests = if stolen >= 0.05 { format!(", and other virtual machines took {stolen:.2}") } else { String::new() };
-    (others + stolen > tolerated).then(|| format!("other processes kept {others:.2} CPUs busy{by_guests}"))
+    let (others, stolen) =
+        (conditions.other_processes_cpus?, conditions.stolen_cpus.unwrap_or(0.0));
+    let by_guests = if stolen >= 0.05 {
+        format!(", and other virtual machines took {stolen:.2}")
+    } else {
+        String::new()
+    };
+    (others + stolen > tolerated)
+        .then(|| format!("other processes kept {others:.2} CPUs busy{by_guests}"))
 }
 
 fn throttling(row: &Row, conditions: &Conditions) -> Option<String> {
     // Idling and running at the power limit are how a GPU is meant to work.
-    let gpus = row.telemetry.iter().filter(|reading| reading.is_timed()).flat_map(|reading| &reading.gpus);
-    let reasons = gpus.flat_map(|gpu| gpu.throttle_reasons.iter().flatten().filter(|reason| reason.ends_with("slowdown")).map(|reason| format!("{} reported {reason}", gpu.device)));
-    let stopped = conditions.throttled_ns.filter(|stopped| stopped.seconds() > TOLERATED_THROTTLING * conditions.window_ns.seconds());
-    let by_quota = stopped.map(|stopped| format!("the CPU quota stopped us for {:.0} ms", 1e3 * stopped.seconds()));
+    let gpus =
+        row.telemetry.iter().filter(|reading| reading.is_timed()).flat_map(|reading| &reading.gpus);
+    let reasons = gpus.flat_map(|gpu| {
+        gpu.throttle_reasons
+            .iter()
+            .flatten()
+            .filter(|reason| reason.ends_with("slowdown"))
+            .map(|reason| format!("{} reported {reason}", gpu.device))
+    });
+    let stopped = conditions.throttled_ns.filter(|stopped| {
+        stopped.seconds() > TOLERATED_THROTTLING * conditions.window_ns.seconds()
+    });
+    let by_quota = stopped
+        .map(|stopped| format!("the CPU quota stopped us for {:.0} ms", 1e3 * stopped.seconds()));
     let all = Vec::from_iter(reasons.chain(by_quota).collect::<BTreeSet<_>>());
     (!all.is_empty()).then(|| all.join(", "))
 }
 
 fn swapping(conditions: &Conditions) -> Option<String> {
     let (faults, swapped) = (conditions.major_faults?, conditions.swapped_pages.unwrap_or(0));
-    let is_heavy = faults.max(swapped) as f64 > TOLERATED_PAGING * conditions.window_ns.seconds().max(1.0);
-    is_heavy.then(|| format!("the engine waited for the disk {faults} times, and the system swapped {swapped} pages"))
+    let is_heavy =
+        faults.max(swapped) as f64 > TOLERATED_PAGING * conditions.window_ns.seconds().max(1.0);
+    is_heavy.then(|| {
+        format!(
+            "the engine waited for the disk {faults} times, and the system swapped {swapped} pages"
+        )
+    })
 }
 
 /// A probe speaks for all rows that shared its cache.
 fn drift(record: &Record, row: &Row) -> Option<String> {
-    let probe = record.drift.iter().rfind(|probe| record.rows.get(probe.row).is_some_and(|first| first.model == row.model && first.settings == row.settings))?;
+    let probe = record.drift.iter().rfind(|probe| {
+        record
+            .rows
+            .get(probe.row)
+            .is_some_and(|first| first.model == row.model && first.settings == row.settings)
+    })?;
     let change = record.drift_ratio(probe)? - 1.0;
-    (change.abs() > TOLERATED_CHANGE).then(|| format!("{} ran {:+.0}% when it was repeated at the end", record.rows[probe.row].test, 100.0 * change))
+    (change.abs() > TOLERATED_CHANGE).then(|| {
+        format!(
+            "{} ran {:+.0}% when it was repeated at the end",
+            record.rows[probe.row].test,
+            100.0 * change
+        )
+    })
 }
 
 /// Every one of the last third of the passes lies beyond every one of the first third.
@@ -112,13 +154,23 @@ fn trend(row: &Row) -> Option<String> {
     let (first, last) = (&rates[..third], &rates[rates.len() - third..]);
     let change = stats::mean(last)? / stats::mean(first)? - 1.0;
     let is_apart = first.iter().all(|early| last.iter().all(|late| (late - early) * change > 0.0));
-    (is_apart && change.abs() > TOLERATED_CHANGE).then(|| format!("the last passes ran {:+.0}% against the first", 100.0 * change))
+    (is_apart && change.abs() > TOLERATED_CHANGE)
+        .then(|| format!("the last passes ran {:+.0}% against the first", 100.0 * change))
 }
 
 /// candle picks its x86 kernels at run time, so only llama.cpp's build can fall behind.
 fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
-    let build = record.build_of(EngineKind::Llama).filter(|build| build.engine == row.settings.engine)?;
-    let on_cpu = row.effective.as_ref()?.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0);
-    let unused: Vec<_> = record.machine.instructions.iter().filter(|offered| !build.instructions.contains(offered)).cloned().collect();
-    (on_cpu && !unused.is_empty()).then(|| format!("this CPU has {}, which llama.cpp was built without", unused.join(", ")))
+    let build =
+        record.build_of(EngineKind::Llama).filter(|build| build.engine == row.settings.engine)?;
+    let on_cpu =
+        row.effective.as_ref()?.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0);
+    let unused: Vec<_> = record
+        .machine
+        .instructions
+        .iter()
+        .filter(|offered| !build.instructions.contains(offered))
+        .cloned()
+        .collect();
+    (on_cpu && !unused.is_empty())
+        .then(|| format!("this CPU has {}, which llama.cpp was built without", unused.join(", ")))
 }

@@ -78,8 +78,8 @@ impl Worker {
     }
 
     pub fn id(&self) -> u32 {
- self.process.id()
- }
+        self.process.id()
+    }
 
     pub fn has_ended(&self) -> bool {
         self.last_words.is_none()

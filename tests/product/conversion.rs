@@ -153,9 +153,14 @@ fn the_real_model_gives_the_same_greedy_tokens_on_both_engines() {
     let [candle, llama] = [EngineKind::Candle, EngineKind::Llama].map(|kind| {
         let model = store.for_engine(&checkpoint, kind).unwrap();
         let mut engine = engine::loader(&model, kind).open(&settings(kind), Tokens(256)).unwrap();
-        let prompt = engine.tokenize("<|im_start|>user\nWhy is the sea salty?<|im_end|>\n<|im_start|>assistant\n").unwrap();
+        let prompt = engine
+            .tokenize("<|im_start|>user\nWhy is the sea salty?<|im_end|>\n<|im_start|>assistant\n")
+            .unwrap();
         let long_text = include_str!("../../src/measure/input.txt");
-        (greedy(engine.as_mut(), &prompt), engine.tokenize(&format!("{VARIED_TEXT}{long_text}")).unwrap())
+        (
+            greedy(engine.as_mut(), &prompt),
+            engine.tokenize(&format!("{VARIED_TEXT}{long_text}")).unwrap(),
+        )
     });
     assert_eq!(candle, llama);
 }

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use llm_dyno::Test;
 use llm_dyno::engine::fake::Fake;
 use llm_dyno::formats::{Fields, llama_bench};
 use llm_dyno::record::{EnergySource, Placed, Record, Sampling};
 use llm_dyno::telemetry::Energy;
 use llm_dyno::units::Nanos;
-use llm_dyno::Test;
 use serde_json::Value;
 
 use crate::support::{Ran, Sandbox};
@@ -19,8 +19,14 @@ const GIB: u64 = 1 << 30;
 
 /// A copy for each test, so that each has its own state.
 fn stand_in(sandbox: &Sandbox) -> PathBuf {
-    let (source, library) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.rs"), sandbox.path("libnvml.so"));
-    let built = Command::new("rustc").args(["--edition=2024", "--crate-type=cdylib", "-Dwarnings", source, "-o"]).arg(&library).output();
+    let (source, library) = (
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.rs"),
+        sandbox.path("libnvml.so"),
+    );
+    let built = Command::new("rustc")
+        .args(["--edition=2024", "--crate-type=cdylib", "-Dwarnings", source, "-o"])
+        .arg(&library)
+        .output();
     Ran::from(built.unwrap()).exits(0);
     library
 }
@@ -28,9 +34,14 @@ fn stand_in(sandbox: &Sandbox) -> PathBuf {
 /// Decodes on the GPU in `slot`, which the engine calls CUDA0. Slots are as in the stand-in.
 fn run_on(slot: u8, repetitions: Option<u32>) -> (Record, Fields) {
     let sandbox = Sandbox::new();
-    let gpu = Placed { pci_id: Some(format!("0000:{slot}a:00.0")), is_unified: slot == 4, ..Placed::on("CUDA0") };
+    let gpu = Placed {
+        pci_id: Some(format!("0000:{slot}a:00.0")),
+        is_unified: slot == 4,
+        ..Placed::on("CUDA0")
+    };
     let fake = Fake { gpu: Some(gpu), pause: Duration::from_millis(20), ..Fake::default() };
-    let sampling = Sampling { repetitions, budget_ns: Some(Nanos::from_millis(1)), ..Sampling::default() };
+    let sampling =
+        Sampling { repetitions, budget_ns: Some(Nanos::from_millis(1)), ..Sampling::default() };
     let record = fake_sweep(&fake, &[Test::decode(8)], sampling, Some(stand_in(&sandbox)));
     let fields = llama_bench::rows(&record).remove(0);
     (record, fields)
@@ -52,9 +63,18 @@ fn gpus_are_matched_by_slot_whatever_their_order() {
     for (slot, expected, is_hot) in [(1, 100.0, false), (2, 300.0, true)] {
         let (record, fields) = run_on(slot, None);
         let (watts, source) = watts(&record);
-        assert!((watts / expected - 1.0).abs() < 0.1 && source == EnergySource::NvmlCounter, "{watts}");
-        assert_eq!((&fields["peak_vram_bytes"], &fields["vram_source"]), (&(2 * GIB).into(), &"process".into()));
-        assert_eq!(fields["warnings"].to_string().contains("CUDA0 reported hw_thermal_slowdown"), is_hot);
+        assert!(
+            (watts / expected - 1.0).abs() < 0.1 && source == EnergySource::NvmlCounter,
+            "{watts}"
+        );
+        assert_eq!(
+            (&fields["peak_vram_bytes"], &fields["vram_source"]),
+            (&(2 * GIB).into(), &"process".into())
+        );
+        assert_eq!(
+            fields["warnings"].to_string().contains("CUDA0 reported hw_thermal_slowdown"),
+            is_hot
+        );
         assert_eq!(fields["cpu_only"], false);
     }
 }
@@ -62,32 +82,46 @@ fn gpus_are_matched_by_slot_whatever_their_order() {
 #[test]
 fn power_is_integrated_where_there_is_no_counter() {
     let (record, _) = run_on(3, None);
-    let timed: Vec<_> = record.rows[0].telemetry.iter().filter(|reading| reading.is_timed()).collect();
+    let timed: Vec<_> =
+        record.rows[0].telemetry.iter().filter(|reading| reading.is_timed()).collect();
     let last = timed.last().unwrap();
     // The mean of a ramp is its value halfway.
-    let expected = last.gpus[0].power_watts.unwrap() - 20.0 * (last.at_ns - timed[0].start()).seconds() / 2.0;
+    let expected =
+        last.gpus[0].power_watts.unwrap() - 20.0 * (last.at_ns - timed[0].start()).seconds() / 2.0;
     let (watts, source) = watts(&record);
-    assert!((watts / expected - 1.0).abs() < 0.02 && source == EnergySource::NvmlPower, "{watts} for {expected}");
+    assert!(
+        (watts / expected - 1.0).abs() < 0.02 && source == EnergySource::NvmlPower,
+        "{watts} for {expected}"
+    );
 }
 
 #[test]
 fn a_window_too_short_for_the_sensor_gives_no_figure() {
     let (_, fields) = run_on(3, Some(1));
-    assert!(fields["joules_per_token"].is_null() && fields["energy_absent"].as_str().unwrap().contains("too short"));
+    assert!(
+        fields["joules_per_token"].is_null()
+            && fields["energy_absent"].as_str().unwrap().contains("too short")
+    );
 }
 
 #[test]
 fn unified_memory_is_labelled_and_is_no_vram() {
     let (record, fields) = run_on(4, None);
     assert!(fields["peak_vram_bytes"].is_null() && fields["joules_per_token"].is_f64());
-    assert!(fields["unified_base_bytes"].as_u64() > Some(0) && fields["unified_increase_bytes"].is_u64());
+    assert!(
+        fields["unified_base_bytes"].as_u64() > Some(0)
+            && fields["unified_increase_bytes"].is_u64()
+    );
     assert!(reason(&record, "CUDA0 memory").contains("not available"));
 }
 
 #[test]
 fn foreign_process_ids_give_the_devices_increase() {
     let (record, fields) = run_on(5, Some(1));
-    assert_eq!((&fields["peak_vram_bytes"], &fields["vram_source"]), (&(3 * GIB).into(), &"device increase".into()));
+    assert_eq!(
+        (&fields["peak_vram_bytes"], &fields["vram_source"]),
+        (&(3 * GIB).into(), &"device increase".into())
+    );
     assert!(reason(&record, "CUDA0 process memory").contains("container"));
 }
 
@@ -96,8 +130,20 @@ fn a_gpu_that_is_lost_or_unknown_leaves_the_rate_and_a_reason() {
     for (slot, cause) in [(6, "fell off the bus"), (9, "no GPU at 0000:9a:00.0")] {
         let (record, fields) = run_on(slot, Some(8));
         assert!(fields["avg_ts"].is_f64() && fields["joules_per_token"].is_null());
-        assert!(fields["energy_absent"].as_str().unwrap().contains(cause), "{}", fields["energy_absent"]);
-        assert!(record.rows[0].telemetry.last().unwrap().gpus.iter().all(|gpu| gpu.power_watts.is_none() && gpu.energy_joules.is_none()));
+        assert!(
+            fields["energy_absent"].as_str().unwrap().contains(cause),
+            "{}",
+            fields["energy_absent"]
+        );
+        assert!(
+            record.rows[0]
+                .telemetry
+                .last()
+                .unwrap()
+                .gpus
+                .iter()
+                .all(|gpu| gpu.power_watts.is_none() && gpu.energy_joules.is_none())
+        );
     }
 }
 
@@ -108,5 +154,8 @@ fn devices_shows_each_gpus_reading_or_the_reason_for_none() {
     assert!(sandbox.run("devices").exits(0).stdout.contains("none: no NVIDIA driver"));
     sandbox.variables.push(("DYNO_NVML_LIBRARY", stand_in(&sandbox).display().to_string()));
     let gpus = sandbox.run("devices -o json").exits(0).json()["reading"]["gpus"].take();
-    assert_eq!((&gpus[1]["power_watts"], &gpus[1]["core_mhz"], gpus[5].get("used_bytes")), (&300.0.into(), &1000.into(), None::<&Value>));
+    assert_eq!(
+        (&gpus[1]["power_watts"], &gpus[1]["core_mhz"], gpus[5].get("used_bytes")),
+        (&300.0.into(), &1000.into(), None::<&Value>)
+    );
 }

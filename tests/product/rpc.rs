@@ -39,7 +39,11 @@ impl Drop for Node {
 
 fn two_nodes() -> (Sandbox, [Node; 2], String) {
     let sandbox = Sandbox::new();
-    sandbox.synth_from(&tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 4 })), "F16", "m.gguf");
+    sandbox.synth_from(
+        &tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 4 })),
+        "F16",
+        "m.gguf",
+    );
     let nodes = [Node::start(&sandbox), Node::start(&sandbox)];
     let flags = format!("-m m.gguf -t 1 -ts 1/1 --rpc {},{}", nodes[0].address, nodes[1].address);
     (sandbox, nodes, flags)
@@ -51,15 +55,23 @@ fn two_nodes_give_the_local_tokens() {
     let Ok(nodes) = std::env::var("NODES") else {
         let (_sandbox, nodes, _) = two_nodes();
         let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        alone.arg("two_nodes_give_the_local_tokens").env("NODES", format!("{},{}", nodes[0].address, nodes[1].address));
+        alone
+            .arg("two_nodes_give_the_local_tokens")
+            .env("NODES", format!("{},{}", nodes[0].address, nodes[1].address));
         let ran = Ran::from(alone.output().unwrap());
         return assert!(ran.stdout.contains("1 passed"), "{ran:?}");
     };
     let sandbox = Sandbox::new();
-    sandbox.synth_from(&tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 4 })), "F16", "m.gguf");
-    let local = greedy(sandbox.engine("m.gguf", &settings(EngineKind::Llama), 64).as_mut(), &tokens(20));
+    sandbox.synth_from(
+        &tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 4 })),
+        "F16",
+        "m.gguf",
+    );
+    let local =
+        greedy(sandbox.engine("m.gguf", &settings(EngineKind::Llama), 64).as_mut(), &tokens(20));
     let mut split: Settings = settings(EngineKind::Llama);
-    (split.load.rpc, split.load.tensor_split) = (nodes.split(',').map(String::from).collect(), vec![1.0, 1.0]);
+    (split.load.rpc, split.load.tensor_split) =
+        (nodes.split(',').map(String::from).collect(), vec![1.0, 1.0]);
     let mut engine = sandbox.engine("m.gguf", &split, 64);
     assert_eq!(Vec::from_iter(engine.effective().gpus().map(|node| node.layers)), [3, 2]);
     assert_eq!(greedy(engine.as_mut(), &tokens(20)), local);
@@ -68,21 +80,46 @@ fn two_nodes_give_the_local_tokens() {
 #[test]
 fn each_node_shows_its_bytes_and_none_its_address() {
     let (sandbox, _nodes, flags) = two_nodes();
-    let rows = sandbox.run(&format!("bench {flags} -ngl 2,99 -p 0 -n 4 -d 100 -r 1 -o json")).exits(0).json();
-    assert_eq!((&rows[0]["backends"], &rows[1]["backends"], &rows[1]["fill"]), (&json!("RPC,CPU"), &json!("RPC"), &json!("computed")));
+    let rows = sandbox
+        .run(&format!("bench {flags} -ngl 2,99 -p 0 -n 4 -d 100 -r 1 -o json"))
+        .exits(0)
+        .json();
+    assert_eq!(
+        (&rows[0]["backends"], &rows[1]["backends"], &rows[1]["fill"]),
+        (&json!("RPC,CPU"), &json!("RPC"), &json!("computed"))
+    );
     let nodes = &rows[1]["placement"].as_array().unwrap()[1..];
-    assert!(nodes.len() == 2 && nodes.iter().all(|node| node["weights_bytes"].as_u64() > Some(0) && node["cache_bytes"].as_u64() > Some(0)));
+    assert!(
+        nodes.len() == 2
+            && nodes.iter().all(|node| node["weights_bytes"].as_u64() > Some(0)
+                && node["cache_bytes"].as_u64() > Some(0))
+    );
 
-    let memory = sandbox.run(&format!("memory {flags} -c 256 --resident -o json")).exits(0).json()[0].take();
-    let shares = memory["devices"].as_array().unwrap().iter().map(|device| device["kv_bytes"].as_u64().unwrap());
-    assert_eq!((Vec::from_iter(shares), &memory["kv_bytes"]), (vec![0, 3 << 16, 1 << 16], &json!(4 << 16)));
-    assert!(sandbox.files("results").iter().all(|record| !std::fs::read_to_string(record).unwrap().contains("127.0.0.1")));
+    let memory =
+        sandbox.run(&format!("memory {flags} -c 256 --resident -o json")).exits(0).json()[0].take();
+    let shares = memory["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|device| device["kv_bytes"].as_u64().unwrap());
+    assert_eq!(
+        (Vec::from_iter(shares), &memory["kv_bytes"]),
+        (vec![0, 3 << 16, 1 << 16], &json!(4 << 16))
+    );
+    assert!(
+        sandbox
+            .files("results")
+            .iter()
+            .all(|record| !std::fs::read_to_string(record).unwrap().contains("127.0.0.1"))
+    );
 }
 
 #[test]
 fn a_killed_node_costs_its_rows() {
     let (sandbox, [_first, second], flags) = two_nodes();
-    let mut command = sandbox.command(&format!("bench {flags} -p 0 -n 4 -d 0,100,200 -r 1 --delay 1 --progress -o json"));
+    let mut command = sandbox.command(&format!(
+        "bench {flags} -p 0 -n 4 -d 0,100,200 -r 1 --delay 1 --progress -o json"
+    ));
     let mut sweep = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(sweep.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     drop(second);
@@ -95,7 +132,8 @@ fn a_killed_node_costs_its_rows() {
 fn the_gpu_check_runs_on_a_node_and_skips_what_it_cannot_read() {
     let sandbox = Sandbox::new();
     let node = Node::start(&sandbox);
-    let ran = sandbox.run(&format!("gpu-check --rpc {} --layers 1 --pairs 1 -o json", node.address));
+    let ran =
+        sandbox.run(&format!("gpu-check --rpc {} --layers 1 --pairs 1 -o json", node.address));
     assert_eq!(ran.column("status")[..3], ["ok", "skipped", "skipped"], "{ran:?}");
     assert!(ran.column("evidence").pop().unwrap().as_str().unwrap().contains("decode rate"));
 }

@@ -158,7 +158,10 @@ pub fn greedy(engine: &mut dyn Engine, prompt: &[u32]) -> Vec<u32> {
     let mut chosen: Vec<u32> = Vec::new();
     for _ in 0..32 {
         let logits = logits(engine, chosen.last().map_or(prompt, std::slice::from_ref));
-        chosen.extend((0..logits.len() as u32).max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])));
+        chosen.extend(
+            (0..logits.len() as u32)
+                .max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])),
+        );
     }
     chosen
 }

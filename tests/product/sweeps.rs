@@ -13,10 +13,20 @@ use llm_dyno::{EngineKind, Settings, Test};
 use crate::support::Sandbox;
 
 fn sweep(fake: &Fake, tests: &[Test]) -> Record {
-    fake_sweep(fake, tests, Sampling { repetitions: Some(2), warm_up: false, ..Sampling::default() }, None)
+    fake_sweep(
+        fake,
+        tests,
+        Sampling { repetitions: Some(2), warm_up: false, ..Sampling::default() },
+        None,
+    )
 }
 
-pub fn fake_sweep(fake: &Fake, tests: &[Test], sampling: Sampling, nvml_library: Option<PathBuf>) -> Record {
+pub fn fake_sweep(
+    fake: &Fake,
+    tests: &[Test],
+    sampling: Sampling,
+    nvml_library: Option<PathBuf>,
+) -> Record {
     let sandbox = Sandbox::with_model();
     let case = Case { model: sandbox.model("m.gguf"), settings: Settings::new(EngineKind::Llama) };
     let fake = fake.clone();

@@ -18,12 +18,28 @@ fn every_span_lies_in_readings_of_its_own_row_and_phase() {
     let (record, rows) = measure("-e llama,candle -p 8 -n 4 -pg 8,4 -d 100 -r 2");
     assert_eq!(record.rows[0].telemetry[0].phase, Activity::Load);
     for (row, printed) in record.rows.iter().zip(rows.as_array().unwrap()) {
-        let phase_at = |span: &Sample| row.telemetry.iter().find(|reading| reading.start() < span.at_ns && span.at_ns <= reading.at_ns).unwrap().phase;
+        let phase_at = |span: &Sample| {
+            row.telemetry
+                .iter()
+                .find(|reading| reading.start() < span.at_ns && span.at_ns <= reading.at_ns)
+                .unwrap()
+                .phase
+        };
         assert!(row.warmup.iter().all(|span| phase_at(span) == Activity::WarmUp));
-        assert!(row.passes.iter().flatten().all(|span| format!("{:?}", phase_at(span)) == format!("{:?}", span.phase)));
-        assert!(printed["cpu_ns"].is_u64() && printed["peak_resident_bytes"].as_u64() > Some(1 << 20));
+        assert!(
+            row.passes
+                .iter()
+                .flatten()
+                .all(|span| format!("{:?}", phase_at(span)) == format!("{:?}", span.phase))
+        );
+        assert!(
+            printed["cpu_ns"].is_u64() && printed["peak_resident_bytes"].as_u64() > Some(1 << 20)
+        );
         assert!(printed["joules_per_token"].is_f64() != printed["energy_absent"].is_string());
-        assert_eq!((&printed["cpu_only"], &printed["placement"][0]["layers"]), (&true.into(), &3.into()));
+        assert_eq!(
+            (&printed["cpu_only"], &printed["placement"][0]["layers"]),
+            (&true.into(), &3.into())
+        );
     }
 }
 
@@ -43,9 +59,15 @@ fn quiet_record() -> Record {
     let row = &mut record.rows[0];
     row.settings.n_threads = 2;
     for (pass, number) in row.passes.iter_mut().zip(1..) {
-        (pass[0].time_ns, pass[0].at_ns) = (Nanos::from_millis(200), Nanos::from_millis(200 * number));
+        (pass[0].time_ns, pass[0].at_ns) =
+            (Nanos::from_millis(200), Nanos::from_millis(200 * number));
     }
-    let mut reading = Reading { at_ns: window, interval_ns: window, phase: Activity::Prefill, ..Reading::default() };
+    let mut reading = Reading {
+        at_ns: window,
+        interval_ns: window,
+        phase: Activity::Prefill,
+        ..Reading::default()
+    };
     (reading.process.cpu_ns, reading.host.busy_ns) = (Some(window + window), Some(window + window));
     row.telemetry = vec![reading];
     record
@@ -57,16 +79,42 @@ fn each_doubt_needs_its_own_evidence() {
     let concerns = |change: fn(&mut Record)| {
         let mut record = quiet.clone();
         change(&mut record);
-        Vec::from_iter(telemetry::warnings(&record, &record.rows[0]).into_iter().map(|warning| warning.kind))
+        Vec::from_iter(
+            telemetry::warnings(&record, &record.rows[0]).into_iter().map(|warning| warning.kind),
+        )
     };
     assert_eq!(concerns(|_| {}), []);
-    assert_eq!(concerns(|record| record.rows[0].telemetry[0].process.cpu_ns = Some(Nanos::from_millis(1600))), [Concern::Contention]);
-    assert_eq!(concerns(|record| record.rows[0].telemetry[0].host.steal_ns = Some(Nanos::from_millis(600))), [Concern::Contention]);
-    assert_eq!(concerns(|record| record.rows[0].telemetry[0].host.throttled_ns = Some(Nanos::from_millis(100))), [Concern::Throttling]);
-    assert_eq!(concerns(|record| record.rows[0].telemetry[0].process.major_faults = Some(5000)), [Concern::Swapping]);
+    assert_eq!(
+        concerns(
+            |record| record.rows[0].telemetry[0].process.cpu_ns = Some(Nanos::from_millis(1600))
+        ),
+        [Concern::Contention]
+    );
+    assert_eq!(
+        concerns(|record| record.rows[0].telemetry[0].host.steal_ns = Some(Nanos::from_millis(600))),
+        [Concern::Contention]
+    );
+    assert_eq!(
+        concerns(
+            |record| record.rows[0].telemetry[0].host.throttled_ns = Some(Nanos::from_millis(100))
+        ),
+        [Concern::Throttling]
+    );
+    assert_eq!(
+        concerns(|record| record.rows[0].telemetry[0].process.major_faults = Some(5000)),
+        [Concern::Swapping]
+    );
     assert_eq!(concerns(|record| record.rows[0].settings.n_threads = 3), [Concern::TooManyThreads]);
-    assert_eq!(concerns(|record| record.machine.instructions.push("AVX1024".into())), [Concern::WeakBuild]);
-    assert_eq!(concerns(|record| record.rows[0].passes[4..].iter_mut().for_each(|pass| pass[0].time_ns = Nanos::from_millis(260))), [Concern::NoSteadyState]);
+    assert_eq!(
+        concerns(|record| record.machine.instructions.push("AVX1024".into())),
+        [Concern::WeakBuild]
+    );
+    assert_eq!(
+        concerns(|record| record.rows[0].passes[4..]
+            .iter_mut()
+            .for_each(|pass| pass[0].time_ns = Nanos::from_millis(260))),
+        [Concern::NoSteadyState]
+    );
     let drifted = concerns(|record| {
         let pass = vec![Sample { time_ns: Nanos::from_millis(260), ..record.rows[0].passes[0][0] }];
         record.drift.push(DriftProbe { row: 0, pass });
@@ -84,8 +132,16 @@ fn cpu_energy_is_divided_by_the_tokens_of_its_window() {
 #[test]
 fn a_device_that_the_build_lacks_names_its_feature() {
     let sandbox = Sandbox::with_model();
-    for (engine, device, feature) in [("llama", "CUDA0", "cuda"), ("candle", "CUDA0", "cuda"), ("candle", "MTL0", "metal"), ("llama", "Vulkan0", "vulkan"), ("llama", "ROCm1", "rocm")] {
-        sandbox.run(&format!("bench -m m.gguf -e {engine} -dev {device}")).refuses(&[&format!("--features {feature}")]);
+    for (engine, device, feature) in [
+        ("llama", "CUDA0", "cuda"),
+        ("candle", "CUDA0", "cuda"),
+        ("candle", "MTL0", "metal"),
+        ("llama", "Vulkan0", "vulkan"),
+        ("llama", "ROCm1", "rocm"),
+    ] {
+        sandbox
+            .run(&format!("bench -m m.gguf -e {engine} -dev {device}"))
+            .refuses(&[&format!("--features {feature}")]);
     }
     sandbox.run("gpu-check").refuses(&["no GPU"]);
 }

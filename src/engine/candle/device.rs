@@ -26,18 +26,23 @@ impl Target {
             None if cfg!(feature = "metal") => Self::Metal(0),
             None | Some([]) => Self::Cpu,
             Some([name]) => {
-                
                 let number = |prefix: &str| name.to_uppercase().strip_prefix(prefix)?.parse().ok();
                 match number("CUDA").map(Self::Cuda).or(number("MTL").map(Self::Metal)) {
                     Some(target) => backends::require_feature(name).map(|()| target)?,
-                    None => return refuse(&format!("has no device {name}; it runs on the CPU, CUDA0 and so on, or MTL0")),
+                    None => {
+                        return refuse(&format!(
+                            "has no device {name}; it runs on the CPU, CUDA0 and so on, or MTL0"
+                        ));
+                    }
                 }
             }
             Some(_) => return refuse("runs on one device only (-dev)"),
         };
         match u32::try_from(load.n_gpu_layers) {
             Ok(0) => Ok(Self::Cpu),
-            Ok(some) if some < layers && target != Self::Cpu => refuse("puts every layer on the GPU, or none (-ngl)"),
+            Ok(some) if some < layers && target != Self::Cpu => {
+                refuse("puts every layer on the GPU, or none (-ngl)")
+            }
             _ => Ok(target),
         }
     }
@@ -48,7 +53,9 @@ impl Target {
             Self::Cuda(ordinal) => Device::new_cuda(ordinal),
             Self::Metal(ordinal) => Device::new_metal(ordinal),
         };
-        device.map_err(|error| Error::Engine(format!("candle cannot open {}: {}", self.name(), reason(error))))
+        device.map_err(|error| {
+            Error::Engine(format!("candle cannot open {}: {}", self.name(), reason(error)))
+        })
     }
 
     fn name(self) -> String {
@@ -69,7 +76,11 @@ impl Target {
 
     pub fn placed(self, layers: u32) -> Placed {
         // ggml numbers GPUs as candle does, and knows their PCI ids.
-        let described = if self == Self::Cpu { Placed::on(self.name()) } else { backend::describe(&self.name()) };
+        let described = if self == Self::Cpu {
+            Placed::on(self.name())
+        } else {
+            backend::describe(&self.name())
+        };
         Placed { layers, ..described }
     }
 }

@@ -76,7 +76,6 @@ const fn family(name: &'static str, load: Load) -> Family {
     }
 }
 
-
 /// `copied` models are rewound by snapshot, and `refilled` ones by feeding the depth again.
 pub static FAMILIES: [Family; 11] = [
     family(
@@ -84,7 +83,7 @@ pub static FAMILIES: [Family; 11] = [
         Load::Safetensors(|config, weights| {
             let config = parse::<llama::LlamaConfig>(config)?.into_config(false);
             let cache = llama::Cache::new(true, weights.dtype(), &config, weights.device())?;
-let pair = (llama::Llama::load(weights, &config)?, cache);
+            let pair = (llama::Llama::load(weights, &config)?, cache);
             copied(pair, |(model, cache), tokens, position| model.forward(tokens, position, cache))
         }),
     ),
@@ -94,9 +93,18 @@ let pair = (llama::Llama::load(weights, &config)?, cache);
             copied(mistral::Model::new(&parse(config)?, weights)?, mistral::Model::forward)
         }),
     ),
-    Family { chunks: Chunks::InF32, ..family("qwen2", Load::Safetensors(|config, weights| {
-        copied(qwen2::ModelForCausalLM::new(&parse(config)?, weights)?, qwen2::ModelForCausalLM::forward)
-    })) },
+    Family {
+        chunks: Chunks::InF32,
+        ..family(
+            "qwen2",
+            Load::Safetensors(|config, weights| {
+                copied(
+                    qwen2::ModelForCausalLM::new(&parse(config)?, weights)?,
+                    qwen2::ModelForCausalLM::forward,
+                )
+            }),
+        )
+    },
     Family {
         flash_attention: true,
         ..family(

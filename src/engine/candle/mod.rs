@@ -96,20 +96,32 @@ impl CandleLoader {
         if !is_gguf {
             let config = files.config()?;
             if !family.several_kv_heads && config.size("num_key_value_heads")? > 1 {
-                return Err(self.cannot_load(format!("its {} fails with more than one KV head; use a GGUF", family.name)));
+                return Err(self.cannot_load(format!(
+                    "its {} fails with more than one KV head; use a GGUF",
+                    family.name
+                )));
             }
-            let window = config.size("sliding_window").ok().filter(|_| !family.name.starts_with("qwen"));
-            return limits(config.size("num_hidden_layers")?, config.size("vocab_size")?, window, None);
+            let window =
+                config.size("sliding_window").ok().filter(|_| !family.name.starts_with("qwen"));
+            return limits(
+                config.size("num_hidden_layers")?,
+                config.size("vocab_size")?,
+                window,
+                None,
+            );
         }
         if files.weights.len() > 1 || facts.has_experts {
             return Err(self.cannot_load("it reads no split GGUF, and no merged expert tensors"));
         }
         let header = Header::read(files.path())?;
-        let size = |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
-        let embedding = header.tensors().into_iter().find(|(tensor, _)| tensor.name == "token_embd.weight");
+        let size =
+            |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
+        let embedding =
+            header.tensors().into_iter().find(|(tensor, _)| tensor.name == "token_embd.weight");
         limits(
             size("block_count").unwrap_or_default(),
-            embedding.ok_or_else(|| self.cannot_load("it has no token_embd.weight"))?.0.shape[1] as u32,
+            embedding.ok_or_else(|| self.cannot_load("it has no token_embd.weight"))?.0.shape[1]
+                as u32,
             size("attention.sliding_window").filter(|&window| window > 0),
             family.max_positions.map(Tokens).or(facts.trained_context),
         )
@@ -138,7 +150,13 @@ impl CandleLoader {
         Ok((content, file))
     }
 
-    fn load(&self, family: &Family, capacity: Tokens, device: &Device, number_type: DType) -> Result<Box<dyn Network>> {
+    fn load(
+        &self,
+        family: &Family,
+        capacity: Tokens,
+        device: &Device,
+        number_type: DType,
+    ) -> Result<Box<dyn Network>> {
         let loaded = match family.load {
             Load::Gguf(load) => {
                 self.content().map(|(content, mut file)| load(content, &mut file, device))?
@@ -165,18 +183,24 @@ impl CandleLoader {
 fn refuse_unsupported(settings: &Settings, limits: Limits, context: Tokens) -> Result<()> {
     let (family, load, plain) = (limits.family, &settings.load, LoadSettings::default());
     let cache_types = format!("cache type but {} (-ctk, -ctv)", limits.number_type.1);
- let fixed_attention = if limits.has_flash_attention() {
+    let fixed_attention = if limits.has_flash_attention() {
         "-fa off for this model"
     } else {
         "flash attention (-fa on) for this model"
     };
     let refusals = [
         (
-            settings.flash_attn == if limits.has_flash_attention() { Switch::Off } else { Switch::On },
+            settings.flash_attn
+                == if limits.has_flash_attention() { Switch::Off } else { Switch::On },
             fixed_attention,
         ),
         (
-            [settings.type_k, settings.type_v].iter().flatten().any(|kind| *kind != limits.number_type.1), &cache_types),
+            [settings.type_k, settings.type_v]
+                .iter()
+                .flatten()
+                .any(|kind| *kind != limits.number_type.1),
+            &cache_types,
+        ),
         (settings.n_parallel > 1 && !family.batches, "batches of sequences (-np) for this model"),
         (settings.embeddings, "embeddings mode (-embd)"),
         (
@@ -187,7 +211,6 @@ fn refuse_unsupported(settings: &Settings, limits: Limits, context: Tokens) -> R
             settings.scheduling != Scheduling::default(),
             "thread options (-C, --cpu-strict, --poll, --prio)",
         ),
-        
         (
             (load.load_mode, load.lazy_mode, load.repack, load.numa)
                 != (plain.load_mode, plain.lazy_mode, plain.repack, plain.numa),
@@ -253,7 +276,8 @@ impl Loader for CandleLoader {
         refuse_unsupported(settings, limits, capacity)?;
         use_threads(settings.n_threads)?;
         let (device, (number_type, cache_type)) = (limits.target.open()?, limits.number_type);
-let (network, usage) = allocations::watch(|| self.load(limits.family, capacity, &device, number_type));
+        let (network, usage) =
+            allocations::watch(|| self.load(limits.family, capacity, &device, number_type));
         let chunk = settings.n_ubatch.min(settings.n_batch);
         let effective = Effective {
             description: None,
@@ -268,9 +292,11 @@ let (network, usage) = allocations::watch(|| self.load(limits.family, capacity, 
             ignored_window: limits.window.filter(|_| !limits.family.honours_window),
         };
         // Only main memory can be counted.
-let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());
+        let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());
         Ok(Box::new(running::Candle::new(
-            network?, device, self.model.files.clone(),
+            network?,
+            device,
+            self.model.files.clone(),
             limits,
             settings,
             effective,

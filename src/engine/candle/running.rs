@@ -76,7 +76,9 @@ fn no_prompt_at(limits: Limits, position: Tokens) -> Error {
 
 impl Candle {
     pub(super) fn new(
-        network: Box<dyn Network>, device: Device, files: ModelFiles,
+        network: Box<dyn Network>,
+        device: Device,
+        files: ModelFiles,
         limits: Limits,
         settings: &Settings,
         effective: Effective,
@@ -85,7 +87,9 @@ impl Candle {
         Self {
             empty: network.snapshot(),
             mark: None,
-            network, device, files,
+            network,
+            device,
+            files,
             limits,
             effective,
             sequences: settings.n_parallel,
@@ -152,7 +156,8 @@ impl Engine for Candle {
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         let each = Tokens(tokens.len() as u32 / self.sequences);
         let chunk = chunk_size(self.limits, self.chunk, self.position, each)?;
-        if self.limits.family.chunks == Chunks::BeforeSteps && self.device.is_cpu()
+        if self.limits.family.chunks == Chunks::BeforeSteps
+            && self.device.is_cpu()
             && self.has_stepped
             && each.min(chunk) > Tokens(1)
         {
@@ -171,10 +176,9 @@ impl Engine for Candle {
     }
 
     fn logits(&mut self) -> Result<&[f32]> {
-        let output = self
-            .output
-            .take()
-            .map(|output| output.get(self.sequences as usize - 1)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1());
+        let output = self.output.take().map(|output| {
+            output.get(self.sequences as usize - 1)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1()
+        });
         if let Some(logits) = output {
             self.logits = logits.map_err(failed)?;
         }

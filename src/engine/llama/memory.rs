@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Result;
-use crate::native::context::{BufferUse, CACHE_STEP, Context};
 use crate::native::backend;
+use crate::native::context::{BufferUse, CACHE_STEP, Context};
 use crate::record::{DeviceMemory, Memory, Placed, Settings};
 use crate::units::{Bytes, Tokens};
 
@@ -15,7 +15,8 @@ fn total(buffers: &[BufferUse], device: &str, bytes: impl Fn(&BufferUse) -> Byte
 /// Every device with a layer or a buffer, so one that is not listed has been given no work.
 pub fn placement(context: &Context, stored: Bytes) -> Vec<Placed> {
     let (buffers, layers) = (context.buffers(), context.model().layers());
-    let used = buffers.iter().filter(|buffer| buffer.model + buffer.cache + buffer.compute > Bytes::ZERO);
+    let used =
+        buffers.iter().filter(|buffer| buffer.model + buffer.cache + buffer.compute > Bytes::ZERO);
     let devices: BTreeSet<_> = used.map(|buffer| &buffer.device).chain(layers.keys()).collect();
     let placed = devices.into_iter().map(|device| Placed {
         layers: layers.get(device).copied().unwrap_or(0),

@@ -62,7 +62,12 @@ impl LlamaLoader {
         allocation: Allocation,
     ) -> Result<Context> {
         // On a Mac, llama.cpp has Metal whether the feature is on or not.
-        let mut named = settings.load.devices.iter().flatten().filter(|name| !(cfg!(target_os = "macos") && name.starts_with("MTL")));
+        let mut named = settings
+            .load
+            .devices
+            .iter()
+            .flatten()
+            .filter(|name| !(cfg!(target_os = "macos") && name.starts_with("MTL")));
         named.try_for_each(|name| backends::require_feature(name))?;
         backends::refuse_silent_fallback(&settings.load)?;
         let most = MAX_SEQUENCES.min(settings.n_batch.0).min(settings.n_ubatch.0);
@@ -84,7 +89,7 @@ impl Loader for LlamaLoader {
                 "llama.cpp reads GGUF; convert it with `Store::for_engine`",
             ));
         }
-        match self.weights(&LoadSettings::cpu_only(), Allocation::DryRun) {
+        match self.weights(&LoadSettings::default(), Allocation::DryRun) {
             Err(Error::Engine(reason)) => {
                 Err(Error::bad_file(&path, format!("llama.cpp cannot load it: {reason}")))
             }

@@ -26,10 +26,16 @@ impl Cgroup {
     pub fn new(root: &Path) -> Self {
         let mut files = Vec::new();
         for line in read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-            let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+            let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+                continue;
+            };
             if controllers.is_empty() || controllers.split(',').any(|name| name == "cpu") {
                 let mount = root.join("sys/fs/cgroup").join(controllers);
-                files.extend(Path::new(group.trim_start_matches('/')).ancestors().map(|group| mount.join(group).join("cpu.stat")));
+                files.extend(
+                    Path::new(group.trim_start_matches('/'))
+                        .ancestors()
+                        .map(|group| mount.join(group).join("cpu.stat")),
+                );
             }
         }
         files.retain(|file| throttled_nanos(file).is_some());
@@ -39,8 +45,16 @@ impl Cgroup {
 
 impl Sensor for Cgroup {
     fn read(&mut self, _: &Subject, reading: &mut Reading, gaps: &mut Gaps) {
-        let total = self.files.iter().map(|file| throttled_nanos(file)).sum::<Option<u64>>().filter(|_| !self.files.is_empty());
-        let total = gaps.keep("cgroup throttling", total.ok_or("this process has no cgroup with a CPU controller"));
+        let total = self
+            .files
+            .iter()
+            .map(|file| throttled_nanos(file))
+            .sum::<Option<u64>>()
+            .filter(|_| !self.files.is_empty());
+        let total = gaps.keep(
+            "cgroup throttling",
+            total.ok_or("this process has no cgroup with a CPU controller"),
+        );
         reading.host.throttled_ns = self.throttled.advance(total).map(Nanos);
     }
 }
@@ -54,7 +68,12 @@ mod tests {
     fn both_versions_give_nanoseconds_from_a_group_above_ours() {
         for (membership, file, before, after) in [
             ("0::/pod/job", "pod/cpu.stat", "throttled_usec 10", "throttled_usec 15"),
-            ("3:cpu,cpuacct:/docker/job", "cpu,cpuacct/cpu.stat", "throttled_time 1000", "throttled_time 6000"),
+            (
+                "3:cpu,cpuacct:/docker/job",
+                "cpu,cpuacct/cpu.stat",
+                "throttled_time 1000",
+                "throttled_time 6000",
+            ),
         ] {
             let root = tempfile::tempdir().unwrap();
             let file = root.path().join("sys/fs/cgroup").join(file);

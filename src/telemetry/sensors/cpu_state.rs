@@ -18,7 +18,11 @@ pub struct CpuState {
 
 impl CpuState {
     pub fn new() -> Self {
-        Self { system: System::new(), components: Components::new_with_refreshed_list(), last_read: None }
+        Self {
+            system: System::new(),
+            components: Components::new_with_refreshed_list(),
+            last_read: None,
+        }
     }
 }
 
@@ -29,14 +33,21 @@ impl Sensor for CpuState {
         }
         self.last_read = Some(Instant::now());
         self.system.refresh_cpu_frequency();
-        let fastest = self.system.cpus().iter().map(sysinfo::Cpu::frequency).max().filter(|&mhz| mhz > 0);
-        reading.host.frequency_mhz = gaps.keep("CPU frequency", fastest.ok_or("the system does not tell it"));
+        let fastest =
+            self.system.cpus().iter().map(sysinfo::Cpu::frequency).max().filter(|&mhz| mhz > 0);
+        reading.host.frequency_mhz =
+            gaps.keep("CPU frequency", fastest.ok_or("the system does not tell it"));
 
-        let is_cpu = |label: &str| ["package", "tctl", "tdie", "cpu"].iter().any(|word| label.to_lowercase().contains(word));
-        let temperatures = self.components.iter_mut().filter(|part| is_cpu(part.label())).filter_map(|part| {
-            part.refresh();
-            part.temperature().filter(|&celsius| celsius > 0.0)
-        });
+        let is_cpu = |label: &str| {
+            ["package", "tctl", "tdie", "cpu"]
+                .iter()
+                .any(|word| label.to_lowercase().contains(word))
+        };
+        let temperatures =
+            self.components.iter_mut().filter(|part| is_cpu(part.label())).filter_map(|part| {
+                part.refresh();
+                part.temperature().filter(|&celsius| celsius > 0.0)
+            });
         let hottest = temperatures.reduce(f32::max).ok_or("the system shows no sensor on the CPU");
         reading.host.temperature_celsius = gaps.keep("CPU temperature", hottest);
     }

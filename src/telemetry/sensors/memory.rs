@@ -29,6 +29,7 @@ impl Sensor for Memory {
         self.system.refresh_memory();
         reading.host.available_bytes = Some(HostMemory::of(&self.system).available);
         reading.host.swap_used_bytes = Some(Bytes(self.system.used_swap()));
-        reading.host.swapped_pages = self.swapped.advance(gaps.keep("swapped pages", swapped_pages()));
+        reading.host.swapped_pages =
+            self.swapped.advance(gaps.keep("swapped pages", swapped_pages()));
     }
 }

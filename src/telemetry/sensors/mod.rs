@@ -61,9 +61,18 @@ impl Gaps {
             Ok(value) => return Some(value),
             Err(reason) => reason.to_string(),
         };
-        match self.absences.iter_mut().find(|known| known.quantity == quantity && known.reason == reason) {
+        match self
+            .absences
+            .iter_mut()
+            .find(|known| known.quantity == quantity && known.reason == reason)
+        {
             Some(known) => known.last_ns = self.now,
-            None => self.absences.push(Absence { quantity: quantity.to_owned(), reason, first_ns: self.now, last_ns: self.now }),
+            None => self.absences.push(Absence {
+                quantity: quantity.to_owned(),
+                reason,
+                first_ns: self.now,
+                last_ns: self.now,
+            }),
         }
         None
     }
@@ -101,7 +110,8 @@ mod tests {
     #[test]
     fn an_interval_with_an_unread_end_adds_nothing_to_its_neighbours() {
         let mut counter = Counter::default();
-        let added = [Some(10), Some(12), None, Some(50), Some(53), Some(1)].map(|total| counter.advance(total));
+        let added = [Some(10), Some(12), None, Some(50), Some(53), Some(1)]
+            .map(|total| counter.advance(total));
         assert_eq!(added, [None, Some(2), None, None, Some(3), None]);
     }
 }

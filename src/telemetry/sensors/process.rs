@@ -27,8 +27,14 @@ fn details(process: u32) -> Result<Details, &'static str> {
     let process = procfs::process::Process::new(process as i32);
     let both = process.and_then(|process| Ok((process.stat()?, process.statm()?)));
     let (stat, pages) = both.map_err(|_| "the process has ended")?;
-    let private = pages.resident.checked_sub(pages.shared).map(|pages| Bytes(pages * procfs::page_size()));
-    Ok(Details { private: private.filter(|_| pages.resident > 0), threads: stat.num_threads as u64, minor_faults: stat.minflt, major_faults: stat.majflt })
+    let private =
+        pages.resident.checked_sub(pages.shared).map(|pages| Bytes(pages * procfs::page_size()));
+    Ok(Details {
+        private: private.filter(|_| pages.resident > 0),
+        threads: stat.num_threads as u64,
+        minor_faults: stat.minflt,
+        major_faults: stat.majflt,
+    })
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -43,17 +49,27 @@ impl Sensor for Process {
         let kinds = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
         self.system.refresh_processes_specifics(ProcessesToUpdate::Some(&both), true, kinds);
         let engine = self.system.process(both[0]).filter(|engine| engine.memory() > 0);
-        let engine = gaps.keep("process memory and CPU time", engine.ok_or("the process has ended"));
+        let engine =
+            gaps.keep("process memory and CPU time", engine.ok_or("the process has ended"));
         let parent = both.get(1).and_then(|&parent| self.system.process(parent));
-        let details = gaps.keep("private memory, threads and page faults", details(subject.process));
+        let details =
+            gaps.keep("private memory, threads and page faults", details(subject.process));
 
         let process = &mut reading.process;
         process.resident_bytes = engine.map(|engine| Bytes(engine.memory()));
-        process.cpu_ns = self.cpu.advance(engine.map(sysinfo::Process::accumulated_cpu_time)).map(Nanos::from_millis);
-        process.parent_cpu_ns = self.parent_cpu.advance(parent.map(sysinfo::Process::accumulated_cpu_time)).map(Nanos::from_millis);
+        process.cpu_ns = self
+            .cpu
+            .advance(engine.map(sysinfo::Process::accumulated_cpu_time))
+            .map(Nanos::from_millis);
+        process.parent_cpu_ns = self
+            .parent_cpu
+            .advance(parent.map(sysinfo::Process::accumulated_cpu_time))
+            .map(Nanos::from_millis);
         process.private_bytes = details.as_ref().and_then(|details| details.private);
         process.threads = details.as_ref().map(|details| details.threads);
-        process.minor_faults = self.minor_faults.advance(details.as_ref().map(|details| details.minor_faults));
-        process.major_faults = self.major_faults.advance(details.as_ref().map(|details| details.major_faults));
+        process.minor_faults =
+            self.minor_faults.advance(details.as_ref().map(|details| details.minor_faults));
+        process.major_faults =
+            self.major_faults.advance(details.as_ref().map(|details| details.major_faults));
     }
 }

@@ -24,7 +24,8 @@ impl Rapl {
     pub fn new(powercap: &Path) -> Self {
         // Other zones are parts of a package, or the same package by another interface.
         let is_package = |zone: &PathBuf| {
-            files::name_of(zone).starts_with("intel-rapl:") && read_to_string(zone.join("name")).is_ok_and(|name| name.starts_with("package"))
+            files::name_of(zone).starts_with("intel-rapl:")
+                && read_to_string(zone.join("name")).is_ok_and(|name| name.starts_with("package"))
         };
         let zones = powercap.read_dir().into_iter().flatten().flatten().map(|zone| zone.path());
         Self { packages: zones.filter(is_package).map(|zone| (zone, None)).collect() }
@@ -34,14 +35,17 @@ impl Rapl {
 impl Sensor for Rapl {
     fn read(&mut self, _: &Subject, reading: &mut Reading, gaps: &mut Gaps) {
         if self.packages.is_empty() {
-            reading.host.energy_joules = gaps.keep(CPU_ENERGY, Err("the system has no RAPL counter"));
+            reading.host.energy_joules =
+                gaps.keep(CPU_ENERGY, Err("the system has no RAPL counter"));
             return;
         }
         let added = self.packages.iter_mut().map(|(zone, last)| {
-            let count = microjoules(zone.join("energy_uj")).map_err(|cause| format!("RAPL cannot be read, which usually takes root: {cause}"));
+            let count = microjoules(zone.join("energy_uj"))
+                .map_err(|cause| format!("RAPL cannot be read, which usually takes root: {cause}"));
             let count = gaps.keep(CPU_ENERGY, count);
             let (before, now) = (std::mem::replace(last, count)?, count?);
-            let wrapped = || (now + microjoules(zone.join("max_energy_range_uj")).ok()?).checked_sub(before);
+            let wrapped =
+                || (now + microjoules(zone.join("max_energy_range_uj")).ok()?).checked_sub(before);
             now.checked_sub(before).or_else(wrapped)
         });
         // Collected first, so that one failure leaves no other counter behind.
@@ -59,8 +63,15 @@ mod tests {
     fn packages_count_once_and_across_a_wrap() {
         let root = tempfile::tempdir().unwrap();
         let set = |count: &str| {
-            for (zone, name) in [("intel-rapl:0", "package-0"), ("intel-rapl:1", "package-1"), ("intel-rapl:0:0", "core"), ("intel-rapl-mmio:0", "package-0")] {
-                for (file, text) in [("name", name), ("energy_uj", count), ("max_energy_range_uj", "10000000")] {
+            for (zone, name) in [
+                ("intel-rapl:0", "package-0"),
+                ("intel-rapl:1", "package-1"),
+                ("intel-rapl:0:0", "core"),
+                ("intel-rapl-mmio:0", "package-0"),
+            ] {
+                for (file, text) in
+                    [("name", name), ("energy_uj", count), ("max_energy_range_uj", "10000000")]
+                {
                     write(&root.path().join(zone).join(file), text);
                 }
             }
