@@ -227,7 +227,12 @@ impl Bench {
         let (file, record) = RecordFile::reopen(&path)?;
         let mut sweep = match asked {
             Some(sweep) => sweep,
-            None => Sweep::of_record(&record, self.measuring.models_of(&record)?)?,
+            None => Sweep::of_record(
+                &record,
+                self.measuring.models_of(&record).context(
+                    "cannot get the record's model; repeat the whole command with --resume",
+                )?,
+            )?,
         };
         sweep.resume(record).with_context(|| path.display().to_string())?;
         Ok((sweep, file))
@@ -277,7 +282,7 @@ impl Bench {
             saved?;
             output::say("record", file.path().display());
             if !record.is_finished() {
-                output::say("note", "`llm-dyno bench --resume` goes on from here");
+                output::say("note", "the same command with --resume goes on from here");
             }
         }
         ran?;

@@ -36,11 +36,13 @@ impl Memory {
         let mut file = RecordFile::create(&self.measuring.results)?;
         let cases = self.measuring.cases(contexts.len().max(1))?;
         let study = MemoryStudy { contexts, budget: self.budget, resident: self.resident };
-        let record = study.run(&cases, &self.measuring.runner()?, words)?;
+        let runner = self.measuring.runner()?;
+        let record = study.run(&cases, &runner, words)?;
         self.style.print(|| report::memory::table(&record), &report::memory::rows(&record))?;
         print_notes(&record);
         file.save(&record)?;
         say("record", file.path().display());
+        runner.interrupt.check()?;
         Ok(Outcome::failed_if(record.has_failures()))
     }
 }

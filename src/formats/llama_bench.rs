@@ -176,6 +176,7 @@ fn conditions(record: &Record, row: &Row) -> Value {
         "placement": effective.map_or(&[][..], |effective| &effective.placement),
         "other_processes_cpus": conditions.other_processes_cpus,
         "cpu_ns": conditions.cpu_ns,
+        "shared_allocation": row.shared_allocation,
         "peak_resident_bytes": conditions.peak_resident_bytes,
         "peak_private_bytes": conditions.peak_private_bytes,
         "peak_vram_bytes": conditions.peak_vram_bytes,
@@ -185,7 +186,7 @@ fn conditions(record: &Record, row: &Row) -> Value {
         "unified_increase_bytes": unified.map(|memory| memory.increase_bytes),
         "joules_per_token": per_token,
         "tokens_per_joule": per_token.map(|joules| joules.0.recip()),
-        "energy_source": energy.as_ref().ok().map(|energy| energy.source),
+        "energy_source": energy.as_ref().ok().map(Energy::sources),
         "energy_absent": energy.err(),
     })
 }

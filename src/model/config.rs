@@ -66,6 +66,15 @@ impl Config {
         Ok(config)
     }
 
+    pub(super) fn of_plain_floats(self) -> Result<Self> {
+        match self.get("quantization_config") {
+            Some(_) => Err(self.problem(
+                "quantized safetensors run on neither engine; use a GGUF or the original weights",
+            )),
+            None => Ok(self),
+        }
+    }
+
     /// What transformers assumes for keys that a config leaves out.
     fn fill_defaults(&mut self) {
         let rope = self.get("rope_parameters").cloned().unwrap_or_default();

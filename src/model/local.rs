@@ -49,17 +49,16 @@ pub(super) struct StoredTensor {
     pub bytes: Range<u64>,
 }
 
-/// The names of all shards, given that of one: `x-00002-of-00003.gguf`.
-pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
+/// The names of all shards, given that of one: `x-00002-of-00003.gguf`. Some sets have a shard 0 too.
+pub(super) fn shard_names(name: &str, exists: impl Fn(&str) -> bool) -> Option<Vec<String>> {
     let (stem, extension) = name.rsplit_once('.')?;
     let (numbered, count) = stem.rsplit_once("-of-")?;
     let (base, number) = numbered.rsplit_once('-')?;
     let width = number.len();
-    let shards = 1..=count.parse::<u16>().ok()?;
+    let named = |shard: u16| format!("{base}-{shard:0width$}-of-{count}.{extension}");
+    let shards = u16::from(!exists(&named(0)))..=count.parse().ok()?;
     let is_shard = width >= 5 && shards.contains(&number.parse().ok()?);
-    is_shard.then(|| {
-        shards.map(|shard| format!("{base}-{shard:0width$}-of-{count}.{extension}")).collect()
-    })
+    is_shard.then(|| shards.map(named).collect())
 }
 
 /// Tells the format from the first bytes, and names what people get in a model's place.
@@ -130,7 +129,7 @@ impl ModelFiles {
             return Self::in_folder(path);
         }
         let format = sniff(path)?;
-        match shard_names(&files::name_of(path)) {
+        match shard_names(&files::name_of(path), |name| path.with_file_name(name).exists()) {
             Some(names) => Self::of_shards(
                 format,
                 names.iter().map(|name| path.with_file_name(name)).collect(),
@@ -162,7 +161,10 @@ impl ModelFiles {
                 !name.starts_with('.')
                     && (name.ends_with(".gguf") || name.ends_with(".safetensors"))
             })
-            .map(|name| shard_names(&name).map_or(name, |mut shards| shards.swap_remove(0)))
+            .map(|name| {
+                shard_names(&name, |name| folder.join(name).exists())
+                    .map_or(name, |mut shards| shards.swap_remove(0))
+            })
             .collect();
         match Vec::from_iter(models).as_slice() {
             [] => Err(Error::bad_file(folder, "the folder holds no GGUF or safetensors file")),
@@ -215,13 +217,7 @@ impl ModelFiles {
 
     /// The config of safetensors that hold plain floats.
     pub fn config(&self) -> Result<Config> {
-        let config = Config::read(&self.beside(CONFIG))?;
-        if config.get("quantization_config").is_some() {
-            return Err(config.problem(
-                "quantized safetensors run on neither engine; use a GGUF or the original weights",
-            ));
-        }
-        Ok(config)
+        Config::read(&self.beside(CONFIG))?.of_plain_floats()
     }
 
     /// The language model's safetensors with their shard's index, and the prefix cut from their names.

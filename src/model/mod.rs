@@ -38,8 +38,8 @@ pub struct Model {
     pub files: ModelFiles,
     /// Of each weights file, as it was when it was hashed.
     stamps: Vec<hash::Stamp>,
-    /// The hash of each weights file that was given: for a model made on the way, its source's.
-    given: Vec<Sha256>,
+    /// The name and hash of each file that was given: for a model made on the way, its source's.
+    given: Vec<(String, Sha256)>,
 }
 
 impl Model {
@@ -52,8 +52,15 @@ impl Model {
         let stamps =
             files.weights.iter().map(|path| hash::Stamp::of(path)).collect::<Result<_>>()?;
         let facts = files.facts()?;
-        let given = hash::remembered(&files.weights, progress)?;
-        let info = ModelInfo { name, sha256: hash::of_shards(&given), origin, facts };
+        let all = files.all();
+        let hashes = hash::remembered(&all, progress)?;
+        let info = ModelInfo {
+            name,
+            sha256: hash::of_shards(&hashes[..files.weights.len()]),
+            origin,
+            facts,
+        };
+        let given = all.iter().map(|path| crate::files::name_of(path)).zip(hashes).collect();
         Ok(Self { info, files, stamps, given })
     }
 

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::files::{self, Existing, Workshop};
 use crate::native::backend;
 use crate::progress::Progress;
+use crate::record::Format;
 use crate::units::Sha256;
 
 #[derive(Clone, Debug)]
@@ -72,6 +73,15 @@ impl Output {
         });
         if let Some(manifest) = earlier.as_ref().filter(|manifest| self.holds(manifest, progress)) {
             return Ok(made(manifest.clone()));
+        }
+        let makes_folder = matches!(lineage, Lineage::Synth { format: Format::Safetensors, .. });
+        if self.path.exists() && self.path.is_dir() != makes_folder {
+            let problem = if makes_folder {
+                "this is a file, and safetensors need a folder"
+            } else {
+                "this is a folder; name the file to write"
+            };
+            return Err(Error::bad_file(&self.path, problem));
         }
         let is_empty_folder =
             self.path.read_dir().is_ok_and(|mut entries| entries.next().is_none());

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::native::gguf::Header;
 use crate::native::quantizer::{self, ModelShape};
+use crate::native::tensor::TensorType;
 use crate::progress::Progress;
 use crate::record::{Format, default_threads};
 use crate::units::Bytes;
@@ -75,18 +76,15 @@ impl Recipe {
             }
             other => other,
         };
-        files::require_space(
-            files::folder_of(output),
-            expected_size(&gguf, quant).map_err(blame)?,
-        )?;
+        files::require_space(files::folder_of(output), plan(&gguf, &self.options).map_err(blame)?)?;
         let _spinner = progress.step(format!("quantizing to {quant}"), None);
         quantizer::quantize(&gguf[0], output, &self.options, importance.as_ref(), self.threads)
             .map_err(blame)
     }
 }
 
-/// Close enough to find a disk that is too small.
-fn expected_size(shards: &[PathBuf], quant: Quant) -> Result<Bytes> {
+/// Refuses a forced type that llama.cpp would abort on, and gives about the size of the result.
+fn plan(shards: &[PathBuf], options: &QuantizeOptions) -> Result<Bytes> {
     let headers = shards.iter().map(|shard| Header::read(shard)).collect::<Result<Vec<_>>>()?;
     let architecture = headers[0].text("general.architecture").unwrap_or_default();
     let size = |key: &str| {
@@ -101,7 +99,19 @@ fn expected_size(shards: &[PathBuf], quant: Quant) -> Result<Bytes> {
     };
     let tensors: Vec<_> =
         headers.iter().flat_map(Header::tensors).map(|(tensor, _)| tensor).collect();
-    let kinds = quantizer::choose_types(&shape, quant, &tensors)?;
+    let width = tensors
+        .iter()
+        .find(|tensor| tensor.name == "token_embd.weight")
+        .map(|table| table.shape[0]);
+    for forced in options.output_tensor_type.iter().chain(&options.token_embedding_type) {
+        let block = forced.parse::<TensorType>()?.block_length();
+        if let Some(width) = width.filter(|width| !width.is_multiple_of(block)) {
+            return Err(Error::Usage(format!(
+                "{forced} needs rows that are multiples of {block}, not {width}"
+            )));
+        }
+    }
+    let kinds = quantizer::choose_types(&shape, options.quant, &tensors)?;
     Ok(tensors.iter().zip(kinds).map(|(tensor, kind)| kind.size_of(tensor.elements())).sum())
 }
 

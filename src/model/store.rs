@@ -16,6 +16,7 @@ use crate::record::{EngineKind, Format, ModelInfo};
 use crate::units::Sha256;
 
 const DEFAULT_MANIFEST: &str = include_str!("../../models/SmolLM2-135M-Instruct.json");
+const DEFAULT_QUANT: &str = "Q4_0";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Source {
@@ -27,6 +28,16 @@ pub enum Source {
     /// `NAME[:TAG]` in Ollama's store.
     Ollama(String),
     Hub(HubModel),
+}
+
+impl Source {
+    fn quant(&self) -> Option<&str> {
+        match self {
+            Self::Default => Some(DEFAULT_QUANT),
+            Self::Hub(model) => model.quant.as_deref(),
+            Self::Path(_) | Self::Ollama(_) => None,
+        }
+    }
 }
 
 impl FromStr for Source {
@@ -52,37 +63,46 @@ pub struct Store {
 
 impl Store {
     pub fn get(&self, source: &Source) -> Result<Model> {
+        let (name, path) = self.locate(source, true)?;
+        let model = self.open(name, &path)?;
+        if let Source::Ollama(name) = source
+            && model.info.sha256 != ollama::find(name)?.1
+        {
+            return Err(Error::bad_file(
+                &path,
+                "the blob does not have the hash in its name; pull the model again",
+            ));
+        }
+        self.quantize_as_named(model, source)
+    }
+
+    /// The model's name in records, and its first file, which may have to be downloaded.
+    fn locate(&self, source: &Source, only_runnable: bool) -> Result<(String, PathBuf)> {
         let mut hub = Hub::new(&self.hub, self.progress);
-        match source {
-            Source::Path(path) => self.open(path.display().to_string(), path),
-            Source::Ollama(name) => {
-                let (path, sha256) = ollama::find(name)?;
-                let model = self.open(format!("ollama:{name}"), &path)?;
-                if model.info.sha256 != sha256 {
-                    return Err(Error::bad_file(
-                        &path,
-                        "the blob does not have the hash in its name; pull the model again",
-                    ));
-                }
-                Ok(model)
-            }
-            Source::Hub(wanted) => {
-                let model = self.open(format!("hf:{wanted}"), &hub.pull(wanted)?)?;
-                match &wanted.quant {
-                    Some(quant) if model.files.format == Format::Safetensors => {
-                        self.derive(model, quant.parse()?)
-                    }
-                    _ => Ok(model),
-                }
-            }
+        hub.only_runnable = only_runnable;
+        Ok(match source {
+            Source::Path(path) => (path.display().to_string(), path.clone()),
+            Source::Ollama(name) => (format!("ollama:{name}"), ollama::find(name)?.0),
+            Source::Hub(wanted) => (format!("hf:{wanted}"), hub.pull(wanted)?),
             Source::Default => {
                 let pinned = serde_json::from_str::<Manifest>(DEFAULT_MANIFEST)
                     .expect("the pinned manifest is valid")
                     .contents;
                 let origin = pinned.origin.as_ref().expect("the pinned manifest has an origin");
-                let name = format!("hf:{}:{}", origin.repository, Quant::Q4_0);
-                self.derive(self.open(name, &hub.pull_pinned(origin, &pinned)?)?, Quant::Q4_0)
+                (
+                    format!("hf:{}:{DEFAULT_QUANT}", origin.repository),
+                    hub.pull_pinned(origin, &pinned)?,
+                )
             }
+        })
+    }
+
+    fn quantize_as_named(&self, model: Model, source: &Source) -> Result<Model> {
+        match source.quant() {
+            Some(quant) if model.files.format == Format::Safetensors => {
+                self.derive(model, quant.parse()?)
+            }
+            _ => Ok(model),
         }
     }
 
@@ -117,10 +137,13 @@ impl Store {
         Ok(model)
     }
 
-    /// Gets a model and writes its manifest, by default into the cache.
+    /// Gets a model, and writes a manifest of what was downloaded, by default into the cache.
     pub fn pull(&self, source: &Source, manifest: Option<Output>) -> Result<Made> {
-        let model = self.get(source)?;
-        let paths = model.files.all();
+        let (name, mut path) = self.locate(source, source.quant().is_some())?;
+        let paths = ModelFiles::find(&path)?.all();
+        if source.quant().is_some() {
+            path = self.quantize_as_named(self.open(name, &path)?, source)?.files.path().to_owned();
+        }
         let output = manifest.unwrap_or_else(|| {
             let key = Sha256::of(paths[0].as_os_str().as_encoded_bytes()).short();
             let name = format!("{}-{key}.json", files::name_of(&paths[0]));
@@ -129,12 +152,11 @@ impl Store {
                 existing: Existing::Replace,
             }
         });
-        let mut manifest = Manifest::of(&paths, Some(&output), Detail::Remembered, self.progress)?;
-        manifest.contents.origin = model.info.origin;
+        let manifest = Manifest::of(&paths, Some(&output), Detail::Remembered, self.progress)?;
         if Manifest::read(&output.path).ok().as_ref() != Some(&manifest) {
             files::write_json(&output.path, &manifest, output.existing)?;
         }
-        Ok(Made { path: model.files.path().to_owned(), manifest_path: output.path, manifest })
+        Ok(Made { path, manifest_path: output.path, manifest })
     }
 
     /// The config.json of a file, a folder or a hub repository.

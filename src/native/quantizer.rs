@@ -226,7 +226,9 @@ pub fn choose_types(
     }
 
     backend::init();
-    let architecture = c_string(&shape.architecture)?;
+    // The loader gives an 80-layer Qwen2 the mix of a 70B Llama. This entry point knows only the latter.
+    let is_qwen_72b = shape.architecture == "qwen2" && shape.layers == 80;
+    let architecture = c_string(if is_qwen_72b { "llama" } else { &shape.architecture })?;
     let sizes = [0, 0, shape.layers, shape.heads, shape.kv_heads, shape.experts, 0, 0];
     let description = Description(architecture.as_ptr(), sizes);
     let mut raw = tensors.iter().map(TensorInfo::to_raw).collect::<Result<Vec<_>>>()?;

@@ -132,6 +132,10 @@ impl Effective {
         self.gpus().next().is_none()
     }
 
+    pub fn has_cpu_layers(&self) -> bool {
+        self.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0)
+    }
+
     pub fn gpu_layers(&self) -> u32 {
         self.gpus().map(|gpu| gpu.layers).sum()
     }

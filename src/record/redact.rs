@@ -90,17 +90,19 @@ impl Redactor {
     }
 
     pub fn command(&self, arguments: &[String]) -> Vec<String> {
-        let mut kept = Vec::new();
-        let mut arguments = arguments.iter();
+        let (mut kept, mut hidden) = (Vec::new(), Vec::new());
+        let mut arguments = arguments.iter().map(String::as_str);
         while let Some(argument) = arguments.next() {
-            let flag = argument.split('=').next().unwrap_or(argument);
+            let (flag, value) = argument
+                .split_once('=')
+                .map_or((argument, None), |(flag, value)| (flag, Some(value)));
             if !PRIVATE_FLAGS.contains(&flag) {
-                kept.push(self.argument(argument));
-            } else if flag == argument {
-                arguments.next();
+                kept.push(argument);
+            } else if let (Some(servers), "--rpc") = (value.or_else(|| arguments.next()), flag) {
+                hidden.extend(servers.split(',').map(str::to_owned));
             }
         }
-        kept
+        kept.into_iter().map(|argument| self.argument(&Self::servers(argument, &hidden))).collect()
     }
 }
 
@@ -121,6 +123,12 @@ mod tests {
         );
         assert_eq!(redactor().path("/home/adam/adapter.gguf"), "/home/adam/adapter.gguf");
         assert_eq!(redactor().text("the rig cannot read /home/ada/x"), "the rig cannot read ~/x");
+    }
+
+    #[test]
+    fn servers_leave_every_argument() {
+        let given = ["--override-tensor", "exps=RPC0[box:1]", "--rpc", "box:1"];
+        assert_eq!(redactor().command(&given.map(String::from)), [given[0], "exps=RPC0[node-1]"]);
     }
 
     #[test]

@@ -49,6 +49,8 @@ pub struct Row {
     pub input: Option<Input>,
     pub fill: Option<Fill>,
     pub memory: Option<Memory>,
+    /// Whether other rows' caches, or a larger one than this row needs, were loaded while it ran.
+    pub shared_allocation: bool,
     pub warmup: Vec<Sample>,
     pub passes: Vec<Pass>,
     pub telemetry: Vec<Reading>,
@@ -85,6 +87,7 @@ impl Row {
             input: None,
             fill: None,
             memory: None,
+            shared_allocation: false,
             warmup: Vec::new(),
             passes: Vec::new(),
             telemetry: Vec::new(),

@@ -128,26 +128,31 @@ pub fn table(record: &Record) -> Table {
 }
 
 fn add_conditions(table: &mut Table, record: &Record, rows: &[&Row]) {
-    let conditions: Vec<_> =
-        rows.iter().map(|row| Conditions::of(record, row).unwrap_or_default()).collect();
+    let peak = |show: fn(&Conditions) -> Option<String>| {
+        rows.iter().map(move |row| {
+            let figure = show(&Conditions::of(record, row)?)?;
+            Some(if row.shared_allocation { figure + ", with other rows'" } else { figure })
+        })
+    };
     table.sparse(
         "VRAM",
-        conditions.iter().map(|conditions| {
+        peak(|conditions| {
             Some(format!("{} ({})", conditions.peak_vram_bytes?, conditions.vram_source?))
         }),
     );
-    let unified = conditions.iter().map(|conditions| conditions.unified_memory);
     table.sparse(
         "unified memory",
-        unified.map(|memory| {
-            memory.map(|memory| format!("{} + {}", memory.base_bytes, memory.increase_bytes))
+        peak(|conditions| {
+            conditions
+                .unified_memory
+                .map(|memory| format!("{} + {}", memory.base_bytes, memory.increase_bytes))
         }),
     );
     let energy = rows.iter().map(|row| Energy::of(record, row).ok());
     table.sparse(
         "energy per token",
         energy.map(|energy| {
-            energy.map(|energy| format!("{} ({})", energy.per_token(), energy.source))
+            energy.map(|energy| format!("{} ({})", energy.per_token(), energy.sources()))
         }),
     );
     table.sparse(

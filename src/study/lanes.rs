@@ -59,6 +59,12 @@ impl Lane {
             // candle gives no forecast. At worst it widens every weight to f32; its cache gets as much again.
             *need.entry(CPU.into()).or_default() +=
                 Bytes(models[self.model].info.facts.n_params.saturating_mul(8));
+            // Nothing is known to fit beside it on a GPU, and no room has a device of this name.
+            if cfg!(any(feature = "cuda", feature = "metal"))
+                && self.settings.load.devices != Some(Vec::new())
+            {
+                need.insert("candle's GPU".into(), Bytes::ZERO);
+            }
             return;
         };
         for device in &memory.devices {

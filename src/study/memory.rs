@@ -19,6 +19,7 @@ pub struct MemoryStudy {
 }
 
 impl MemoryStudy {
+    /// If it is interrupted, the record has the rows so far.
     pub fn run(&self, cases: &[Case], runner: &Runner, command: &[String]) -> Result<Record> {
         check_row_count(cases.len().saturating_mul(self.contexts.len() + 1))?;
         if let Some(size) =
@@ -60,7 +61,8 @@ impl MemoryStudy {
                     resident_bytes: None,
                 };
                 if let Err(error) = self.fill_in(&mut row, case, &mut surveyor, runner) {
-                    row.status = failure(&error, &case.settings)?;
+                    let Ok(status) = failure(&error, &case.settings) else { return Ok(record) };
+                    row.status = status;
                 }
                 record.memory.push(row);
             }

@@ -68,7 +68,7 @@ impl Pace {
             test,
             repetitions: sampling.repetitions,
             budget,
-            least_time: TIGHT_TIME,
+            least_time: Nanos::ZERO,
             spent: Nanos::ZERO,
             cold: phases
                 .into_iter()
@@ -86,7 +86,7 @@ impl Pace {
 
     /// Without `-r`, it then runs at least this long.
     pub fn lasting(self, least: Nanos) -> Self {
-        Self { budget: self.budget.max(least), least_time: self.least_time.max(least), ..self }
+        Self { budget: self.budget.max(least), least_time: least, ..self }
     }
 
     /// What the next sample is part of.
@@ -153,13 +153,13 @@ impl Pace {
         } else {
             row.passes.iter().map(Vec::len).sum()
         };
-        if samples == 2 && margin > Some(LOOSE) {
+        if self.spent < self.least_time || samples == 2 && margin > Some(LOOSE) {
             return false;
         }
         let half_a_pass = Nanos(self.spent.0 / passes as u64 / 2);
         passes >= MAX_PASSES
             || self.spent + half_a_pass >= self.budget
-            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= self.least_time
+            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= TIGHT_TIME
     }
 
     pub fn next(&mut self, row: &Row) -> Step {
@@ -171,7 +171,8 @@ impl Pace {
                 Phase::Prefill => self.test.n_prompt.min(row.settings.n_ubatch),
                 Phase::Decode => Tokens(1),
             };
-            return if fed + tokens > self.test.length() {
+            let is_misplaced = phase == Phase::Prefill && fed > Tokens::ZERO;
+            return if is_misplaced || fed + tokens > self.test.length() {
                 Step::Rewind
             } else {
                 Step::Sample(phase, tokens)

@@ -65,6 +65,7 @@ impl Sweep {
 
     /// The sweep that a record describes, from the start. `models` are the record's, in its order.
     pub fn of_record(record: &Record, models: Vec<Model>) -> Result<Self> {
+        check_row_count(record.rows.len())?;
         if record.rows.iter().any(|row| !row.settings.load.rpc.is_empty()) {
             return Err(Error::Usage(
                 "records hold no host names; repeat the whole command with --resume".into(),

@@ -232,6 +232,15 @@ impl<'a, 'b> Wave<'a, 'b> {
         row.effective = rig.as_ref().map(|rig| rig.effective.clone());
         row.input = Some(lane.settings.input_for(&models[lane.model].info.facts));
         row.fill = Some(fill);
+        row.shared_allocation = self.seats.len() > 1;
+        if let (Some(effective), Some(own)) = (&mut row.effective, &row.memory) {
+            row.shared_allocation |= effective.n_ctx > Some(own.n_ctx);
+            // A mapped buffer spans the other devices' tensors too; the forecast counts each once.
+            for placed in &mut effective.placement {
+                let forecast = own.devices.iter().find(|memory| memory.device == placed.device);
+                placed.weights_bytes = forecast.and_then(|memory| memory.weights_bytes);
+            }
+        }
         let budget = sampling.budget_ns.unwrap_or_else(|| pace::default_budget(lane.rows.len()));
         Ok(Pace::new(
             row.test,
@@ -252,8 +261,13 @@ impl<'a, 'b> Wave<'a, 'b> {
                 unset.insert(self.begin(seat, row)?)
             }
         };
-        let (mut turn, length) =
-            (Instant::now(), TURN.max(self.session.watch.least_run(self.effective(seat))));
+        // A delay is for cooling, so with one, each row runs to its end before the next begins.
+        let length = if self.session.sampling.delay_ns > Nanos::ZERO {
+            Duration::MAX
+        } else {
+            TURN.max(self.session.watch.least_run(self.effective(seat)))
+        };
+        let mut turn = Instant::now();
         loop {
             match pace.next(&self.session.record.rows[row]) {
                 Step::Done => return Ok(true),

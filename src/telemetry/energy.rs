@@ -1,4 +1,4 @@
-//! A row's energy: that of its GPUs, or of the CPU packages if it used none.
+//! A row's energy: that of its GPUs, and of the CPU packages if any layer is there.
 
 use super::sensors::CPU_ENERGY;
 use crate::record::{EnergySource, Reading, Record, Row};
@@ -10,15 +10,15 @@ pub struct Energy {
     /// The tokens of all sequences, and the time, that it was spent on.
     pub tokens: u64,
     pub window: Nanos,
+    /// The coarsest of its sources.
     pub source: EnergySource,
+    pub includes_cpu: bool,
 }
 
-/// What all of `gpus` used in one interval, with the coarsest source among them.
-fn spent(reading: &Reading, gpus: &[&str]) -> Option<(Joules, EnergySource)> {
-    if gpus.is_empty() {
-        return Some((reading.host.energy_joules?, EnergySource::Rapl));
-    }
-    gpus.iter().try_fold((Joules(0.0), EnergySource::NvmlCounter), |(sum, source), name| {
+/// What the devices used in one interval, with the coarsest source among them.
+fn spent(reading: &Reading, gpus: &[&str], includes_cpu: bool) -> Option<(Joules, EnergySource)> {
+    let cpu = if includes_cpu { reading.host.energy_joules? } else { Joules(0.0) };
+    gpus.iter().try_fold((cpu, EnergySource::Rapl), |(sum, source), name| {
         let gpu = reading.gpus.iter().find(|gpu| gpu.device == *name)?;
         Some((Joules(sum.0 + gpu.energy_joules?.0), source.max(gpu.energy_source?)))
     })
@@ -35,12 +35,15 @@ impl Energy {
             .filter(|_| row.estimate(None).is_some())
             .ok_or("the row has no result")?;
         let gpus: Vec<_> = effective.gpus().map(|gpu| gpu.device.as_str()).collect();
+        let includes_cpu = effective.has_cpu_layers();
         let timed: Vec<_> = row.telemetry.iter().filter(|reading| reading.is_timed()).collect();
 
         let (mut usable, mut too_short) = (Vec::new(), None);
         for stretch in timed.chunk_by(|before, after| before.at_ns == after.start()) {
-            let Some(parts) =
-                stretch.iter().map(|reading| spent(reading, &gpus)).collect::<Option<Vec<_>>>()
+            let Some(parts) = stretch
+                .iter()
+                .map(|reading| spent(reading, &gpus, includes_cpu))
+                .collect::<Option<Vec<_>>>()
             else {
                 continue;
             };
@@ -61,7 +64,7 @@ impl Energy {
             // Otherwise much of the energy went to waiting, or to a pass that was never finished.
             let is_dense = busy.seconds() >= 0.9 * (end - start).seconds();
             if end - start >= source.least_window() && is_dense && joules.0 > 0.0 {
-                usable.push(Self { joules, tokens, window: end - start, source });
+                usable.push(Self { joules, tokens, window: end - start, source, includes_cpu });
             } else {
                 too_short = Some(source);
             }
@@ -73,9 +76,9 @@ impl Energy {
             ..sum
         };
         usable.into_iter().reduce(add).ok_or_else(|| {
-            let is_ours = |quantity: &str| match gpus.as_slice() {
-                [] => quantity == CPU_ENERGY,
-                gpus => gpus.iter().any(|gpu| quantity.starts_with(&format!("{gpu} energy"))),
+            let is_ours = |quantity: &str| {
+                includes_cpu && quantity == CPU_ENERGY
+                    || gpus.iter().any(|gpu| quantity.starts_with(&format!("{gpu} energy")))
             };
             match (too_short, facts.absences.iter().rfind(|absence| is_ours(&absence.quantity))) {
                 (Some(source), _) => format!(
@@ -86,6 +89,15 @@ impl Energy {
                 (None, None) => format!("there is no energy sensor for {}", gpus.join(", ")),
             }
         })
+    }
+
+    pub fn sources(&self) -> String {
+        match self.source {
+            gpu if self.includes_cpu && gpu != EnergySource::Rapl => {
+                format!("{gpu}+{}", EnergySource::Rapl)
+            }
+            only => only.to_string(),
+        }
     }
 
     pub fn per_token(&self) -> Joules {

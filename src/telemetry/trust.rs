@@ -162,8 +162,7 @@ fn trend(row: &Row) -> Option<String> {
 fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
     let build =
         record.build_of(EngineKind::Llama).filter(|build| build.engine == row.settings.engine)?;
-    let on_cpu =
-        row.effective.as_ref()?.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0);
+    let on_cpu = row.effective.as_ref()?.has_cpu_layers();
     let unused: Vec<_> = record
         .machine
         .instructions

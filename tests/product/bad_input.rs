@@ -97,3 +97,22 @@ fn a_model_that_is_not_in_the_manifest_is_refused() {
             .refuses(&["other.gguf", "does not match"]);
     }
 }
+
+#[test]
+fn a_changed_config_does_not_match_its_manifest() {
+    let sandbox = Sandbox::new();
+    sandbox.synth("llama", "F16", "checkpoint");
+    let command = "bench -m checkpoint --manifest checkpoint.manifest.json -p 4 -n 0 -r 1";
+    sandbox.run(command).exits(0);
+    sandbox.write("checkpoint/config.json", tiny::config("llama").to_string());
+    sandbox.run(command).refuses(&["does not match", "config.json"]);
+}
+
+#[test]
+fn only_a_sweep_can_be_resumed() {
+    let sandbox = Sandbox::with_model();
+    sandbox.run("memory -m m.gguf").exits(0);
+    sandbox
+        .run(&format!("bench --resume {}", sandbox.files("results")[0].display()))
+        .refuses(&["nothing to measure"]);
+}

@@ -58,6 +58,13 @@ fn a_pull_is_pinned_checked_and_then_serves_offline() {
 
     sandbox.run("bench -hf o/r:Q8_0 --offline --manifest pinned.json -p 4 -n 0 -r 1").exits(0);
     sandbox.run("pull o/r --offline").refuses(&["offline", "Q4_K_M"]);
+    // Half a copy is not made whole from the cache.
+    sandbox.write("repo/pinned.json", sandbox.read("pinned.json"));
+    std::fs::remove_file(sandbox.path("repo/m-Q8_0-00002-of-00002.gguf")).unwrap();
+    assert_eq!(
+        sandbox.run("verify repo/pinned.json -o json").exits(1).column("status"),
+        ["ok", "missing"]
+    );
     assert!(hub.requests().is_empty());
     sandbox.run("pull o/r:Q6_K").refuses(&["no Q6_K", "Q4_K_M, Q8_0"]);
     sandbox.run(&format!("pull -hf o/r -hff {WEIGHTS}")).exits(0);
@@ -75,6 +82,10 @@ fn safetensors_with_a_quant_are_made_once() {
     assert!(!sandbox.run(command).exits(0).stderr.contains("quantizing"));
     assert!(hub.requests().iter().all(|request| request.contains("/api/")));
     sandbox.run("synth o/r --out from-hub.gguf").exits(0);
+    let pulled = sandbox.run("pull o/r:Q8_0 --out pinned.json -o json").exits(0).json();
+    assert_eq!(pulled["manifest"]["files"][0]["path"], "model.safetensors");
+    // The config.json beside this manifest is another.
+    sandbox.run("verify pinned.json").exits(0);
 }
 
 #[test]

@@ -171,6 +171,16 @@ fn an_importance_matrix_is_needed_and_used() {
 }
 
 #[test]
+fn a_forced_type_is_used_if_the_rows_suit_it() {
+    let sandbox = Sandbox::new();
+    sandbox.synth("mistral", "F16", "m.gguf");
+    let command = "quantize -m m.gguf --quant Q4_0 --out q.gguf --token-embedding-type";
+    sandbox.run(&format!("{command} q6_k")).refuses(&["multiples of 256"]);
+    sandbox.run(&format!("{command} q5_1")).exits(0);
+    assert!(sandbox.run("manifest q.gguf --tensors").exits(0).stdout.contains("q5_1"));
+}
+
+#[test]
 fn nothing_is_overwritten_unasked_and_an_input_never() {
     let sandbox = Sandbox::new();
     sandbox.synth("llama", "F16", "m.gguf");
@@ -186,6 +196,10 @@ fn nothing_is_overwritten_unasked_and_an_input_never() {
     ] {
         sandbox.run(&format!("{command} --force")).refuses(&["overwrite an input"]);
     }
+    sandbox
+        .run("synth config.json --format safetensors --out m.gguf --force")
+        .refuses(&["need a folder"]);
+    sandbox.run("verify m.gguf.manifest.json").exits(0);
     assert!(sandbox.read("taken.gguf") == b"precious" && sandbox.read("m.gguf") == source);
     sandbox.run("quantize -m m.gguf --quant Q8_0 --out taken.gguf --force").exits(0);
     sandbox.run("verify taken.gguf.manifest.json").exits(0);

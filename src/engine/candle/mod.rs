@@ -268,6 +268,16 @@ impl Loader for CandleLoader {
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
         let limits = self.limits(&settings.load)?;
         refuse_unsupported(settings, limits, test.context())?;
+        let chunk = settings.n_ubatch.min(settings.n_batch);
+        if chunk != Settings::new(settings.engine).n_ubatch
+            && chunk < test.n_prompt
+            && !running::can_chunk(limits, test.context())
+        {
+            return Err(Error::Unsupported(format!(
+                "candle's {} takes this prompt only whole (-ub, -b)",
+                limits.family.name
+            )));
+        }
         running::chunk_size(limits, Tokens(1), test.n_depth, test.n_prompt).map(|_| None)
     }
 

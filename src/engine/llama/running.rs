@@ -21,6 +21,8 @@ pub struct Llama {
     mark: Mark,
     /// The saved state from which fast fills are laid out.
     seed: Option<Vec<u8>>,
+    /// Until a fast fill finds otherwise, as it does for latent attention.
+    seed_is_readable: bool,
 }
 
 #[derive(Default)]
@@ -69,6 +71,7 @@ impl Llama {
             position: Tokens::ZERO,
             mark: Mark::default(),
             seed: None,
+            seed_is_readable: true,
         }
     }
 
@@ -120,7 +123,9 @@ impl Engine for Llama {
             sequences: self.context.sequences(),
             vocabulary: self.context.model().vocabulary_size(),
             first_token: self.context.model().first_token(),
-            fast_fill_is_neutral: self.caches.is_some() && self.effective.is_cpu_only(),
+            fast_fill_is_neutral: self.caches.is_some()
+                && self.seed_is_readable
+                && self.effective.is_cpu_only(),
         }
     }
 
@@ -202,6 +207,7 @@ impl Engine for Llama {
             self.clear()?;
         }
         let state = self.seed.as_ref().and_then(|saved| self.parse(saved, StatePart::Whole));
+        self.seed_is_readable = state.is_some();
         let state = state.ok_or_else(|| {
             Error::Unsupported(
                 "this model's kind of cache has no fast fill; use --fill auto".into(),

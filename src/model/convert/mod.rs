@@ -81,7 +81,12 @@ pub(super) fn convert(
     let blueprint = Blueprint::of(&config)?;
     let places = locate(&blueprint, source)?;
     let mut metadata = blueprint.metadata(quant);
-    metadata.extend(Tokenizer::read(source)?.metadata(&config, blueprint.vocabulary)?);
+    let tokenizer = Tokenizer::read(source)?;
+    metadata.extend(tokenizer.metadata(&config, blueprint.vocabulary)?);
+    // llama.cpp goes by the model's name for that.
+    if tokenizer.strips_like_phi3() {
+        metadata.push(("general.name".into(), Value::Text("phi3".into())));
+    }
     if config.flag(SYNTHETIC) {
         metadata.push((SYNTHETIC.into(), Value::Bool(true)));
     }

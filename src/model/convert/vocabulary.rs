@@ -79,6 +79,8 @@ struct AddedToken {
     id: u32,
     content: String,
     special: bool,
+    #[serde(default)]
+    rstrip: bool,
 }
 
 /// The steps of a stage, which is absent, one step, or a sequence.
@@ -153,6 +155,14 @@ impl Tokenizer {
             .map(|(key, value)| (format!("tokenizer.ggml.{key}"), value))
             .chain(template)
             .collect())
+    }
+
+    /// Whether whitespace after special tokens is dropped, as Phi-3's tokenizer does it.
+    pub fn strips_like_phi3(&self) -> bool {
+        let added = &self.definition.added_tokens;
+        let has = |text: &&str| added.iter().any(|token| token.content == *text);
+        added.iter().any(|token| token.rstrip)
+            && ["<s>", "</s>", "<unk>", "<|endoftext|>"].iter().all(has)
     }
 
     fn chat_template(&self) -> Option<&str> {

@@ -9,6 +9,7 @@ use std::fmt;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
+use super::Config;
 use super::local::CONFIG;
 use super::manifest::FileSet;
 use crate::error::{Error, Result};
@@ -113,13 +114,15 @@ pub(super) struct Hub {
     token: Option<String>,
     offline: bool,
     progress: Progress,
+    /// Stops before the weights if their config shows that no engine can run them.
+    pub only_runnable: bool,
 }
 
 impl Hub {
     pub fn new(access: &HubAccess, progress: Progress) -> Self {
         let switch = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         let offline = access.offline || ["1", "on", "yes", "true"].contains(&switch.as_str());
-        Self { token: access.token.clone(), offline, progress }
+        Self { token: access.token.clone(), offline, progress, only_runnable: false }
     }
 
     /// Returns the first weights file.
@@ -193,6 +196,10 @@ impl Hub {
         let snapshot = cache::snapshot(origin);
         for file in files.iter().rev() {
             let path = snapshot.join(&file.path);
+            let config = path.with_file_name(CONFIG);
+            if self.only_runnable && file.path.ends_with(".safetensors") && config.exists() {
+                Config::read(&config)?.of_plain_floats()?;
+            }
             if download::is_intact(&path, file, self.progress) {
                 continue;
             }

@@ -11,6 +11,9 @@ use crate::model::local::{COMPANIONS, CONFIG, SINGLE_FILE, shard_names};
 /// llama-bench's choice.
 const DEFAULT_QUANT: &str = "Q4_K_M";
 
+/// llama.cpp takes a GGUF with one of these in its name for no model: a projector, a draft head.
+const ACCESSORIES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
+
 /// The weights in order, then their companions.
 pub(super) fn choose<'a>(
     files: &'a [RemoteFile],
@@ -21,7 +24,8 @@ pub(super) fn choose<'a>(
         Some(name) => by_name(files, name)?,
         None => by_quant(files, model.quant.as_deref())?,
     };
-    let shards = shard_names(first).unwrap_or_else(|| vec![first.to_owned()]);
+    let shards =
+        shard_names(first, |path| find(path).is_some()).unwrap_or_else(|| vec![first.to_owned()]);
     let shards = shards
         .iter()
         .map(|shard| find(shard).ok_or_else(|| format!("the shard {shard} is missing")));
@@ -36,9 +40,10 @@ pub(super) fn choose<'a>(
 /// Each model once, by its first shard.
 fn models(files: &[RemoteFile]) -> impl Iterator<Item = &str> {
     let paths = files.iter().map(|file| file.path.as_str());
-    paths
-        .filter(|path| path.ends_with(".gguf") || path.ends_with(".safetensors"))
-        .filter(|path| shard_names(path).is_none_or(|shards| shards[0] == *path))
+    paths.filter(|path| path.ends_with(".gguf") || path.ends_with(".safetensors")).filter(|path| {
+        shard_names(path, |other| files.iter().any(|file| file.path == other))
+            .is_none_or(|shards| shards[0] == *path)
+    })
 }
 
 fn by_name<'a>(files: &'a [RemoteFile], name: &str) -> Result<&'a str, String> {
@@ -67,11 +72,8 @@ fn by_quant<'a>(files: &'a [RemoteFile], quant: Option<&str>) -> Result<&'a str,
         pattern.captures_iter(&path.to_uppercase()).last().map(|found| found[1].to_owned())
     };
     let is_accessory = |path: &str| {
-        ["mmproj", "imatrix"].iter().any(|word| {
-            path.rsplit('/').next().is_some_and(|name| {
-                name.starts_with(word) || name.contains(&format!("{word}-model"))
-            })
-        })
+        let name = path.rsplit('/').next().unwrap_or(path);
+        ACCESSORIES.iter().any(|word| name.contains(word))
     };
     let ggufs: Vec<_> = models(files)
         .filter(|path| path.ends_with(".gguf") && !is_accessory(path))
@@ -94,11 +96,13 @@ fn by_quant<'a>(files: &'a [RemoteFile], quant: Option<&str>) -> Result<&'a str,
     }
 
     let has_config = files.iter().any(|file| file.path == CONFIG);
-    let safetensors = models(files).find(|path| {
-        has_config
-            && (*path == SINGLE_FILE
-                || path.starts_with("model-0") && path.ends_with(".safetensors"))
-    });
+    let checkpoints = models(files).filter(|path| has_config && path.ends_with(".safetensors"));
+    let is_main = |path: &&str| {
+        *path == SINGLE_FILE
+            || path.starts_with("model-0")
+            || path.starts_with("model.safetensors-0")
+    };
+    let safetensors = only(checkpoints.filter(is_main).collect())?;
     let tags: BTreeSet<_> =
         ggufs.iter().map(|(path, tag)| tag.as_deref().unwrap_or(path)).collect();
     match (safetensors, ggufs.as_slice()) {
@@ -133,7 +137,8 @@ mod tests {
             "m-UD-Q4_K_XL.gguf",
             "m-BF16.gguf",
             "m-F16.gguf",
-            "mmproj-F16.gguf",
+            "m.mmproj-F16.gguf",
+            "mtp-m-Q8_0.gguf",
         ];
         for (quant, index) in
             [("", 0), (":Q4_K", 1), (":q4_k_xl", 2), (":UD-Q4_K_XL", 2), (":bf16", 3), (":F16", 4)]
@@ -152,6 +157,18 @@ mod tests {
         assert_eq!(chosen(&paths, ":Q8_0").unwrap(), paths);
         assert!(
             chosen(&paths[..1], ":Q8_0").unwrap_err().contains("00002-of-00002.gguf is missing")
+        );
+    }
+
+    #[test]
+    fn safetensors_may_count_from_zero_but_not_come_twice() {
+        let paths =
+            ["model-00000-of-00001.safetensors", "model-00001-of-00001.safetensors", "config.json"];
+        assert_eq!(chosen(&paths, "").unwrap(), paths);
+        assert!(
+            chosen(&[&paths[..], &["model.safetensors"]].concat(), "")
+                .unwrap_err()
+                .contains("-hff")
         );
     }
 

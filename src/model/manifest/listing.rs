@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{FileSet, Lineage, Manifest, Root, TensorEntry, checksums};
+use super::{FileEntry, FileSet, Lineage, Manifest, Root, TensorEntry, checksums};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::model::Model;
 use crate::model::hub::cache;
-use crate::model::local::LFS_POINTER;
+use crate::model::local::{COMPANIONS, LFS_POINTER};
 use crate::model::ollama::{self, OllamaManifest};
 use crate::units::{Bytes, Sha256};
 
@@ -61,18 +61,23 @@ fn spellings(folder: &Path, name: &str) -> [PathBuf; 2] {
 
 impl FileSet {
     pub(super) fn expected(&self, manifest: &Path) -> Vec<Expected> {
-        let snapshot =
-            self.origin.as_ref().filter(|_| self.root == Root::HubCache).map(cache::snapshot);
+        // A copy of the weights beside the manifest is what it then speaks of, whole or not.
+        let is_copied = |file: &FileEntry| {
+            !COMPANIONS.contains(&files::name_of(file.path.as_ref()).as_str())
+                && manifest.with_file_name(&file.path).is_file()
+        };
+        let cached = self
+            .origin
+            .as_ref()
+            .filter(|_| self.root == Root::HubCache && !self.files.iter().any(is_copied));
         let files = self.files.iter().map(|file| {
-            // A copy beside the manifest comes before the cache.
-            let beside = manifest.with_file_name(&file.path);
-            let cached = snapshot
-                .as_ref()
-                .filter(|_| !beside.is_file())
-                .map(|snapshot| snapshot.join(&file.path));
+            let path = cached.map_or_else(
+                || manifest.with_file_name(&file.path),
+                |origin| cache::snapshot(origin).join(&file.path),
+            );
             Expected {
                 tensors: file.tensors.clone(),
-                ..expect([cached.unwrap_or(beside)], file.sha256, Some(file.size_bytes))
+                ..expect([path], file.sha256, Some(file.size_bytes))
             }
         });
         files.collect()
@@ -103,16 +108,23 @@ impl Listing {
         }
     }
 
-    /// Fails unless the weights that were given are all listed, under whatever name.
+    /// Fails unless the weights that were given are all listed, under whatever name. So must a
+    /// config or a tokenizer be, if a file of its name is.
     pub fn require(listings: &[Self], model: &Model) -> Result<()> {
-        let listed = |sha256: &Sha256| {
-            listings.iter().flat_map(|listing| &listing.files).any(|file| file.sha256 == *sha256)
+        let files = || listings.iter().flat_map(|listing| &listing.files);
+        let is_listed = |sha256: &Sha256| files().any(|file| file.sha256 == *sha256);
+        let matters = |name: &str| match COMPANIONS.contains(&name) {
+            true => files().any(|file| file.path.ends_with(name)),
+            false => !is_listed(&model.info.sha256),
         };
-        match model.given.iter().find(|sha256| !listed(sha256)) {
-            Some(sha256) if !listings.is_empty() && !listed(&model.info.sha256) => {
-                let (name, manifest) = (&model.info.name, listings[0].path.display());
+        match (
+            listings.first(),
+            model.given.iter().find(|(name, sha256)| matters(name) && !is_listed(sha256)),
+        ) {
+            (Some(listing), Some((file, sha256))) => {
+                let (name, manifest) = (&model.info.name, listing.path.display());
                 Err(Error::Usage(format!(
-                    "{name} does not match {manifest}: no file there has the sha256 {sha256}"
+                    "{name} does not match {manifest}: no file there has the sha256 of {file}, {sha256}"
                 )))
             }
             _ => Ok(()),
