@@ -35,3 +35,7 @@ pub use model::{Model, Source, Store};
 pub use native::allocations::CountingAllocator;
 pub use progress::Progress;
 pub use record::{EngineKind, Settings, Test};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct ManualExamples;
