@@ -4,7 +4,7 @@ mod bare;
 mod peer;
 
 use std::cell::RefCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -104,12 +104,51 @@ impl Arguments {
     }
 }
 
-fn timer(source: &Source, settings: &Settings, depth: u32, fill: Fill) -> Result<Timer> {
-    let mut rig = Rig::open(&Store::default().get(source)?, settings, Tokens(depth + 256))?;
-    Ok(Box::new(move |test| {
-        rig.reach(test.n_depth, Some(fill))?;
-        Ok(rig.sample(Phase::Prefill, test.n_prompt)? + rig.sample(Phase::Decode, test.n_gen)?)
-    }))
+fn time(rig: &mut Rig, test: Test, fill: Fill) -> Result<Duration> {
+    rig.reach(test.n_depth, Some(fill))?;
+    Ok(rig.sample(Phase::Prefill, test.n_prompt)? + rig.sample(Phase::Decode, test.n_gen)?)
+}
+
+fn plain(path: &Path, settings: &Settings) -> Result<Timer> {
+    let mut rig =
+        Rig::open(&Store::default().get(&Source::Path(path.to_owned()))?, settings, Tokens(256))?;
+    Ok(Box::new(move |test| time(&mut rig, test, Fill::Computed)))
+}
+
+/// Two rigs swap their fills halfway, which cancels what one allocation has over the other.
+fn fill(pairs: usize, source: &Source, settings: &Settings, depth: u32) -> Result<()> {
+    let model = Store::default().get(source)?;
+    let open = || Rig::open(&model, settings, Tokens(depth + 256));
+    let (mut fast, mut computed) = (open()?, open()?);
+    let mut halves =
+        [Test::prefill(64), Test::decode(4)].map(|test| (test.at_depth(depth), Vec::new()));
+    for _ in 0..2 {
+        for (test, ratios) in &mut halves {
+            let mut ratio = |_| {
+                let times = pair(
+                    || time(&mut fast, *test, Fill::Fast),
+                    || time(&mut computed, *test, Fill::Computed),
+                );
+                times.map(|(fast, computed)| computed.div_duration_f64(fast))
+            };
+            ratio(0)?;
+            ratios.push((0..pairs / 2).map(ratio).collect::<Result<Vec<_>>>()?);
+        }
+        std::mem::swap(&mut fast, &mut computed);
+    }
+    for (test, ratios) in halves {
+        println!(
+            "{test}: {}",
+            summary(
+                ratios[0]
+                    .iter()
+                    .zip(&ratios[1])
+                    .map(|(before, after)| (before * after).sqrt())
+                    .collect()
+            )
+        );
+    }
+    Ok(())
 }
 
 /// Both sides are one rig. Each span is long enough to hold a reading.
@@ -138,9 +177,6 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse_from(std::env::args().filter(|word| word != "--bench"));
     let llama = Settings::new(EngineKind::Llama);
     let short = [Test::prefill(32), Test::decode(4)];
-    let plain = |path: &PathBuf, settings: &Settings| {
-        timer(&Source::Path(path.clone()), settings, 0, Fill::Computed)
-    };
     match &arguments.study {
         Study::Peer { llama_bench, flags } => peer::compare(arguments.pairs, llama_bench, flags),
         &Study::Fill { ref model, depth, fa, cache, np } => {
@@ -151,9 +187,7 @@ fn main() -> Result<()> {
                 n_parallel: np,
                 ..llama
             };
-            let filled = |fill| timer(model, &settings, depth, fill);
-            let tests = [Test::prefill(64), Test::decode(4)].map(|test| test.at_depth(depth));
-            arguments.race(tests, || filled(Fill::Fast), || filled(Fill::Computed))
+            fill(arguments.pairs, model, &settings, depth)
         }
         Study::Telemetry { model, millis } => {
             telemetry(arguments.pairs, plain(model, &llama)?, Nanos::from_millis(*millis))

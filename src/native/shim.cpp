@@ -1,7 +1,9 @@
 // C entry points for the parts of llama.cpp's src/llama-ext.h that we need. That header is not
 // installed, so its declarations are repeated here for the exact version that Cargo.toml pins.
+#include <cstdlib>
 #include <exception>
 #include <map>
+#include <new>
 
 #include "llama.h"
 
@@ -43,3 +45,15 @@ extern "C" void dyno_quant_types(
     llama_quant_free(state);
     llama_model_free(model);
 }
+
+// ggml takes its CPU scratch buffer from new[], which aligns to 16 bytes. With AVX-512, attention
+// takes 40% longer unless that happens to be a cache line, so the heap's history would decide rates.
+#ifndef _WIN32
+void * operator new[](std::size_t size) {
+    void * block = nullptr;
+    if (posix_memalign(&block, size < 4096 ? 16 : 64, size ? size : 1) != 0) throw std::bad_alloc();
+    return block;
+}
+void operator delete[](void * block) noexcept { std::free(block); }
+void operator delete[](void * block, std::size_t) noexcept { std::free(block); }
+#endif
