@@ -132,7 +132,9 @@ fn fill(pairs: usize, source: &Source, settings: &Settings, depth: u32) -> Resul
                 times.map(|(fast, computed)| computed.div_duration_f64(fast))
             };
             ratio(0)?;
-            ratios.push((0..pairs / 2).map(ratio).collect::<Result<Vec<_>>>()?);
+            // Decode is cheap and noisy, and so gets more pairs.
+            let count = if test.n_gen > Tokens::ZERO { 4 * pairs } else { pairs / 2 };
+            ratios.push((0..count).map(ratio).collect::<Result<Vec<_>>>()?);
         }
         std::mem::swap(&mut fast, &mut computed);
     }
