@@ -33,7 +33,7 @@ pub fn parse(text: &str) -> Result<Vec<Checksum>, String> {
     let bsd = pattern(r"^([A-Za-z][\w/-]{1,15}) ?\((.*)\) ?= ?(\S+)$");
     let gnu = pattern(r"^(\S+)(?:[ \t]+\*?(.+))?$");
     let (mut checksums, mut sizes, mut others) = (Vec::new(), HashMap::new(), Vec::new());
-    for (line, number) in text.lines().map(str::trim).zip(1..) {
+    for (line, number) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..) {
         if line.is_empty() || line.starts_with(['#', ';']) || line.starts_with("TIMESTAMP =") {
             continue;
         }
@@ -95,6 +95,7 @@ mod tests {
             format!("MD5 ({name}) = 00\nSHA256 ({name}) = {base64}"),
             format!("SHA2-256({name})= {sha256}"),
             format!("{base64}  {name}"),
+            format!("# old Mac line ends\r{sha256}  {name}\r"),
         ] {
             assert_eq!(
                 parse(&line).unwrap(),

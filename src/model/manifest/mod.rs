@@ -224,7 +224,7 @@ impl Manifest {
     pub(super) fn from_json(json: serde_json::Value) -> Result<Self, String> {
         match (json["format"] == FORMAT, &json["version"]) {
             (false, _) => Err("not an llm-dyno manifest".into()),
-            (true, version) if *version != VERSION => {
+            (true, version) if version.is_u64() && *version != VERSION => {
                 Err(format!("manifest version {version} needs a newer llm-dyno"))
             }
             (true, _) => serde_json::from_value(json).map_err(|cause| cause.to_string()),
