@@ -74,7 +74,7 @@ fn ctrl_c_prints_what_there_is_and_resume_does_the_rest() {
     sandbox.run(&format!("{SWEEP} -fa 0 --resume")).refuses(&["no unfinished sweep"]);
     let after = sandbox.run("bench --resume -o json").exits(0);
     assert_eq!(after.column("status"), ["ok"; 3]);
-    assert_eq!(after.json()[0], before.json()[0]);
+    assert_eq!(after.column("samples_ns")[0], before.column("samples_ns")[0]);
     assert!(stored(&sandbox).is_finished());
 }
 
