@@ -28,26 +28,26 @@ pub struct Bench {
         value_name = "FORMAT",
         default_value = "md",
         help = "The format on stdout",
-        help_heading = "Options",
+        help_heading = "Running",
         overrides_with = "output"
     )]
     output: Format,
     /// A second format, on stderr
-    #[arg(long, value_name = "FORMAT", help_heading = "Options")]
+    #[arg(long, value_name = "FORMAT", help_heading = "Running")]
     output_err: Option<Format>,
     /// Print a line as each row finishes
-    #[arg(long, help_heading = "Options")]
+    #[arg(long, help_heading = "Running")]
     progress: bool,
     /// Print the plan, and measure nothing
-    #[arg(long, help_heading = "Options")]
+    #[arg(long, help_heading = "Running")]
     dry_run: bool,
     /// Go on with an interrupted sweep [default: the newest in --results]
-    #[arg(long, value_name = "RECORD", help_heading = "Options")]
+    #[arg(long, value_name = "RECORD", help_heading = "Running")]
     resume: Option<Option<PathBuf>>,
     /// The same as `llm-dyno devices`
-    #[arg(long, help_heading = "Options")]
+    #[arg(long, help_heading = "Running")]
     list_devices: bool,
-    #[command(flatten, next_help_heading = "Options")]
+    #[command(flatten, next_help_heading = "Running")]
     measuring: Measuring,
 }
 
