@@ -10,11 +10,22 @@ fn main() {
         .compile("dyno_shim");
     println!("cargo::rerun-if-changed=src/native/shim.cpp");
 
-    // A CUDA build has llama.cpp as shared libraries, which its build script puts beside the binary.
+    // A CUDA build has llama.cpp as shared libraries. They are looked for beside the binary, and then
+    // where they were built; the toolkit's too, which need not be on the system's path.
     if env::var_os("CARGO_FEATURE_CUDA").is_some()
         && env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux")
     {
+        println!("cargo::rerun-if-env-changed=CUDA_PATH");
         println!("cargo::rustc-link-arg=-Wl,--disable-new-dtags,-rpath,$ORIGIN");
+        for root in [llama_root].into_iter().chain(env::var("CUDA_PATH")) {
+            for folder in
+                ["lib", "lib64", "extras/CUPTI/lib64"].map(|name| Path::new(&root).join(name))
+            {
+                if folder.is_dir() {
+                    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", folder.display());
+                }
+            }
+        }
     }
 
     // Records name the instructions that the Rust side, and so candle, was compiled for.
