@@ -41,6 +41,12 @@ impl Error {
     }
 }
 
+/// Fails with the first of these problems that is found.
+pub(crate) fn refuse_first<const N: usize>(problems: [(bool, &str); N]) -> Result<()> {
+    let found = problems.into_iter().find(|(is_found, _)| *is_found);
+    found.map_or(Ok(()), |(_, problem)| Err(Error::Usage(problem.into())))
+}
+
 /// Names the file and the action behind an I/O error.
 pub(crate) trait IoContext<T> {
     fn cannot(self, action: &'static str, path: &Path) -> Result<T>;

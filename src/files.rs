@@ -41,6 +41,17 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
+pub(crate) fn with_line_feeds(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Text for a model, without what an editor decides: line ends, and blanks around and after lines.
+pub fn read_prose(path: &Path) -> Result<String> {
+    let text = with_line_feeds(&read_text(path)?);
+    let lines = Vec::from_iter(text.lines().map(str::trim_end));
+    Ok(lines.join("\n").trim_matches('\n').to_owned())
+}
+
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).map_err(|cause| Error::bad_file(path, cause))
 }

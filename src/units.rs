@@ -94,6 +94,10 @@ impl Nanos {
         Self(millis * 1_000_000)
     }
 
+    pub fn millis(self) -> f64 {
+        self.0 as f64 / 1e6
+    }
+
     pub fn seconds(self) -> f64 {
         self.0 as f64 / 1e9
     }

@@ -119,7 +119,7 @@ impl Work {
             warm_up: !no_warmup,
             fill,
             delay_ns: delay.unwrap_or_default(),
-            telemetry_ns: (self.telemetry > 0).then(|| Nanos::from_millis(self.telemetry.into())),
+            telemetry_ns: lists::telemetry_interval(self.telemetry),
         }
     }
 }

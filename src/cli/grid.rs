@@ -1,7 +1,7 @@
 //! The flags whose lists multiply into settings.
 
 use anyhow::Result;
-use llm_dyno::record::{CacheType, EngineKind, Input, LoadMode, Numa, Settings, SplitMode, Switch};
+use llm_dyno::record::{CacheType, Input, LoadMode, Numa, Settings, SplitMode, Switch};
 use llm_dyno::study::check_row_count;
 use llm_dyno::units::Tokens;
 
@@ -131,8 +131,8 @@ impl Product {
 
 impl Grid {
     /// In llama-bench's order.
-    pub fn settings(&self) -> Result<Vec<Settings>> {
-        let mut base = Settings { input: self.input, ..Settings::new(EngineKind::Llama) };
+    pub fn settings(&self, base: Settings) -> Result<Vec<Settings>> {
+        let mut base = Settings { input: self.input, ..base };
         base.scheduling.priority = self.prio.unwrap_or_default();
         base.load.numa = self.numa;
         base.load.rpc.clone_from(&self.rpc);

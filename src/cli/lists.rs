@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use llm_dyno::record::{Switch, Test};
 use llm_dyno::study::MAX_ROWS;
-use llm_dyno::units::Tokens;
+use llm_dyno::units::{Nanos, Tokens};
 
 /// One item of a comma list: `N`, `FIRST-LAST`, `FIRST-LAST+STEP` or `FIRST-LAST*FACTOR`.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,10 +84,14 @@ pub fn prompt_and_generation(text: &str) -> Result<Test, String> {
         .ok_or("expected PROMPT,GENERATION, such as 512,128".into())
 }
 
-pub fn seconds(text: &str) -> Result<llm_dyno::units::Nanos, String> {
+pub fn seconds(text: &str) -> Result<Nanos, String> {
     let duration =
         text.parse().ok().and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
     duration.map(Into::into).ok_or("expected a number of seconds".into())
+}
+
+pub fn telemetry_interval(millis: u32) -> Option<Nanos> {
+    (millis > 0).then(|| Nanos::from_millis(millis.into()))
 }
 
 /// One value that has parts of its own. clap would take a bare `Vec` for several values.

@@ -8,7 +8,7 @@ use llm_dyno::record::Record;
 use llm_dyno::report::notes;
 use llm_dyno::study::{Case, Runner, check_row_count};
 use llm_dyno::worker::{Interrupt, Placement};
-use llm_dyno::{EngineKind, Model, Source};
+use llm_dyno::{EngineKind, Model, Settings, Source};
 
 use super::grid::Grid;
 use super::models::ModelFlags;
@@ -34,22 +34,46 @@ pub struct Measuring {
     grid: Grid,
 }
 
+/// What holds where the flags are silent.
+pub struct Preset {
+    pub settings: Settings,
+    pub source: Source,
+    pub manifest: Option<PathBuf>,
+    /// Those that the default model runs on.
+    pub engines: &'static [EngineKind],
+}
+
+impl Preset {
+    pub fn on_llama() -> Self {
+        let settings = Settings::new(EngineKind::Llama);
+        Self { settings, source: Source::Default, manifest: None, engines: &[EngineKind::Llama] }
+    }
+}
+
 impl Measuring {
-    /// Checks the size of the grid before it gets any model.
     pub fn cases(&self, rows_per_case: usize) -> Result<Vec<Case>> {
-        let (settings, mut sources) = (self.grid.settings()?, self.models.sources(None)?);
+        self.cases_from(Preset { engines: &[], ..Preset::on_llama() }, rows_per_case)
+    }
+
+    /// Checks the size of the grid before it gets any model.
+    pub fn cases_from(&self, preset: Preset, rows_per_case: usize) -> Result<Vec<Case>> {
+        let (settings, mut sources) =
+            (self.grid.settings(preset.settings)?, self.models.sources(None)?);
         if sources.is_empty() {
-            sources.push(Source::Default);
+            sources.push(preset.source);
         }
+        let is_preset = self.engine.is_empty() && sources == [Source::Default];
+        let engines = if is_preset { preset.engines } else { &self.engine };
         check_row_count(
             [sources.len(), self.engine.len().max(1), settings.len()]
                 .into_iter()
                 .fold(rows_per_case, usize::saturating_mul),
         )?;
-        let (listings, store) = (self.listings()?, self.models.hub.store());
+        let (mut listings, store) = (self.listings()?, self.models.hub.store());
+        listings.extend(preset.manifest.as_deref().map(Listing::read).transpose()?);
         let mut cases = Vec::new();
         for source in &sources {
-            cases.extend(Case::all(&store, source, &self.engine, &settings, &listings)?);
+            cases.extend(Case::all(&store, source, engines, &settings, &listings)?);
         }
         Ok(cases)
     }

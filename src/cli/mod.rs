@@ -12,6 +12,8 @@ mod models;
 mod output;
 mod pull;
 mod quantize;
+mod request;
+mod run;
 mod serve_rpc;
 mod spelling;
 mod synth;
@@ -30,6 +32,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 )]
 enum Command {
     Bench(Box<bench::Bench>),
+    Run(Box<run::Run>),
     Memory(Box<memory::Memory>),
     Pull(pull::Pull),
     Quantize(quantize::Quantize),
@@ -75,6 +78,7 @@ fn run() -> Result<Outcome> {
         arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     match Command::from_arg_matches(&matches)? {
         Command::Bench(command) => command.run(&words),
+        Command::Run(command) => command.run(&words),
         Command::Memory(command) => command.run(&words),
         Command::Pull(command) => command.run(),
         Command::Quantize(command) => command.run(),

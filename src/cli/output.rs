@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use llm_dyno::model::Made;
-use llm_dyno::report::{self, Table};
+use llm_dyno::report;
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -22,7 +22,11 @@ pub struct Style {
 }
 
 impl Style {
-    pub fn print(&self, table: impl FnOnce() -> Table, value: &impl Serialize) -> Result<()> {
+    pub fn print<T: Display>(
+        &self,
+        table: impl FnOnce() -> T,
+        value: &impl Serialize,
+    ) -> Result<()> {
         print(&if self.output == Kind::Json { json(value)? } else { table().to_string() })
     }
 

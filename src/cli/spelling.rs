@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 #[rustfmt::skip]
-const SHORT_FLAGS: [(&str, &str); 29] = [
+const SHORT_FLAGS: [(&str, &str); 30] = [
     ("-hf", "hf-repo"), ("-hfr", "hf-repo"), ("-hff", "hf-file"), ("-hft", "hf-token"),
     ("-pg", "pg"), ("-ub", "ubatch-size"), ("-ctk", "cache-type-k"), ("-ctv", "cache-type-v"),
     ("-ngl", "n-gpu-layers"), ("-ncmoe", "n-cpu-moe"), ("-sm", "split-mode"), ("-mg", "main-gpu"),
@@ -11,14 +11,18 @@ const SHORT_FLAGS: [(&str, &str); 29] = [
     ("-lzm", "lazy-mode"), ("-mmp", "mmap"), ("-dio", "direct-io"), ("-embd", "embeddings"),
     ("-ts", "tensor-split"), ("-ot", "override-tensor"), ("-nopo", "no-op-offload"),
     ("-fitt", "fit-target"), ("-fitc", "fit-ctx"), ("-rpc", "rpc"), ("-oe", "output-err"),
-    ("-np", "parallel"), ("-npl", "parallel"),
+    ("-np", "parallel"), ("-npl", "parallel"), ("-md", "draft-model"),
 ];
 
 /// Spells every flag as clap knows it. Flags without a command are `bench`'s.
 pub fn normalize(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let mut arguments: Vec<_> = arguments.collect();
+    let mut is_free_text = false;
     for argument in arguments.iter_mut().skip(1).take_while(|argument| *argument != "--") {
-        let Some(text) = argument.to_str() else { continue };
+        let Some(text) = argument.to_str().filter(|_| !std::mem::take(&mut is_free_text)) else {
+            continue;
+        };
+        is_free_text = ["--prompt", "--system"].contains(&text);
         let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
         if let Some((_, long)) = SHORT_FLAGS.iter().find(|(short, _)| *short == flag) {
             *argument = format!("--{long}{value}").into();

@@ -7,7 +7,9 @@ mod llama;
 
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::record::{Effective, EngineBuild, EngineKind, LoadSettings, Memory, Settings, Test};
+use crate::record::{
+    Drafting, Effective, EngineBuild, EngineKind, LoadSettings, Memory, Settings, Speculation, Test,
+};
 use crate::units::Tokens;
 
 /// A loaded model with a cache, whose sequences all stand at the same position.
@@ -46,6 +48,43 @@ pub trait Engine {
 
     /// What is allocated now, where that can be known. It may rewind to find out.
     fn memory(&mut self) -> Result<Option<Memory>>;
+
+    /// Queues the same tokens for every sequence, and keeps the logits of each.
+    fn feed_prompt(&mut self, tokens: &[u32]) -> Result<()> {
+        self.feed(&tokens.repeat(self.capabilities().sequences as usize))
+    }
+
+    /// Queues a token for each sequence that has not ended. An engine that cannot drop one pads it.
+    fn step(&mut self, tokens: &[Option<u32>]) -> Result<()> {
+        self.feed(&Vec::from_iter(tokens.iter().map(|token| token.unwrap_or_default())))
+    }
+
+    /// Those of a sequence after `feed_prompt` or `step`, or of a token after `feed_draft`.
+    fn logits_at(&mut self, _index: usize) -> Result<&[f32]> {
+        Err(lacks("logits for each sequence"))
+    }
+
+    fn speculative(&mut self) -> Option<&mut dyn Speculative> {
+        None
+    }
+}
+
+/// An engine with one sequence that can take its last tokens back.
+pub trait Speculative: Engine {
+    /// Says that the next `cut` goes no further back than here.
+    fn checkpoint(&mut self) -> Result<()>;
+
+    /// Queues the last token and a draft, and keeps the logits of each.
+    fn feed_draft(&mut self, tokens: &[u32]) -> Result<()>;
+
+    fn cut(&mut self, length: Tokens) -> Result<()>;
+
+    /// What the model's MTP heads expect after `last`, which has not been fed.
+    fn draft_by_heads(&mut self, last: u32) -> Result<Vec<u32>>;
+}
+
+fn lacks(feature: &str) -> Error {
+    Error::Unsupported(format!("this engine has no {feature}"))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +112,26 @@ pub trait Loader {
 
     /// `capacity` is in tokens per sequence.
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>>;
+
+    fn vocabulary(&mut self) -> Result<Vocabulary> {
+        Err(lacks("vocabulary"))
+    }
+
+    fn check_speculation(&mut self, mode: Speculation) -> Result<()> {
+        match mode {
+            Speculation::None => Ok(()),
+            _ => Err(Error::Unsupported(format!("--speculate {mode} needs -e llama"))),
+        }
+    }
+
+    fn open_speculative(
+        &mut self,
+        _settings: &Settings,
+        _capacity: Tokens,
+        _drafting: Drafting,
+    ) -> Result<Box<dyn Speculative>> {
+        Err(lacks("speculation"))
+    }
 }
 
 pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
@@ -83,6 +142,7 @@ pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
 }
 
 pub use crate::native::backend::{Device, devices};
+pub use crate::native::vocabulary::Vocabulary;
 
 /// Serves llama.cpp's RPC until the process ends. Without `devices`: every GPU, or else the CPU.
 pub fn serve_rpc(

@@ -28,11 +28,7 @@ pub fn row_fields(record: &Record, row: &Row) -> Fields {
 
 /// The kinds of device that do the work: `CPU`, `CUDA`, `CUDA,CPU`.
 fn backends(effective: &Effective) -> String {
-    let kinds = effective
-        .placement
-        .iter()
-        .filter(|placed| placed.layers > 0 || !placed.is_cpu())
-        .map(|placed| placed.device.trim_end_matches(char::is_numeric));
+    let kinds = effective.working().map(|placed| placed.device.trim_end_matches(char::is_numeric));
     let mut kinds: Vec<_> = kinds.collect();
     kinds.dedup();
     kinds.sort_by_key(|kind| *kind == CPU);
@@ -161,7 +157,7 @@ fn additions(record: &Record, row: &Row) -> Value {
     })
 }
 
-fn conditions(record: &Record, row: &Row) -> Value {
+pub(crate) fn conditions(record: &Record, row: &Row) -> Value {
     let (conditions, warnings) =
         (Conditions::of(record, row).unwrap_or_default(), telemetry::warnings(record, row));
     let (effective, energy, unified) =

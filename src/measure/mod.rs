@@ -1,6 +1,7 @@
-//! The one timing loop.
+//! The one timing loop, and real requests.
 
 mod input;
+pub mod respond;
 
 use std::time::{Duration, Instant};
 
@@ -73,7 +74,7 @@ impl Rig {
                 }
             }
         }?;
-        self.check_position(depth)?;
+        check_position(self.engine.as_ref(), depth)?;
         self.engine.mark()?;
         self.base = (depth, done);
         Ok(done)
@@ -117,16 +118,8 @@ impl Rig {
         }
         let time = clock.elapsed();
 
-        self.check_position(start + count)?;
-        let logits = self.engine.logits()?;
-        if logits.is_empty()
-            || !logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
-        {
-            return Err(Error::Check(format!(
-                "the logits at position {} are not finite",
-                start + count
-            )));
-        }
+        check_position(self.engine.as_ref(), start + count)?;
+        check_finite(self.engine.logits()?)?;
         Ok(time)
     }
 
@@ -140,13 +133,19 @@ impl Rig {
     pub fn memory(&mut self) -> Result<Option<Memory>> {
         self.engine.memory()
     }
+}
 
-    fn check_position(&self, expected: Tokens) -> Result<()> {
-        match self.engine.position()? {
-            found if found == expected => Ok(()),
-            found => Err(Error::Check(format!("the cache holds {found} tokens, not {expected}"))),
-        }
+fn check_position(engine: &dyn Engine, expected: Tokens) -> Result<()> {
+    match engine.position()? {
+        found if found == expected => Ok(()),
+        found => Err(Error::Check(format!("the cache holds {found} tokens, not {expected}"))),
     }
+}
+
+fn check_finite(logits: &[f32]) -> Result<()> {
+    // Without an early exit, this runs on whole vectors.
+    let are_finite = logits.iter().fold(!logits.is_empty(), |all, logit| all & logit.is_finite());
+    are_finite.then_some(()).ok_or_else(|| Error::Check("the logits are not finite".into()))
 }
 
 #[cfg(test)]

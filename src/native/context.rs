@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
+use super::heads::Heads;
 use super::log::{self, Log};
-use super::model::{Allocation, Model};
+use super::model::Model;
 use super::tensor::TensorType;
 use super::{owned, sys};
 use crate::error::{Error, Result};
-use crate::record::{CPU, CacheType, Settings, Switch};
+use crate::record::{CPU, CacheType, Drafting, Settings, Speculation, Switch};
 use crate::units::{Bytes, Tokens};
 
 /// llama.cpp rounds each sequence's cache, and the span that attention reads, up to this.
@@ -50,6 +51,7 @@ pub struct Context {
     batch: Batch,
     every_token_is_output: bool,
     creation_log: Log,
+    heads: Option<Box<Heads>>,
 }
 
 /// The arrays of a `llama_batch`, allocated once.
@@ -129,7 +131,32 @@ fn thread_pool(settings: &Settings) -> Result<*mut sys::ggml_threadpool> {
 impl Context {
     /// `capacity` is in tokens per sequence.
     pub fn new(model: Rc<Model>, settings: &Settings, capacity: Tokens) -> Result<Self> {
-        let params = params(settings, capacity)?;
+        Self::adjusted(model, settings, capacity, |_| {})
+    }
+
+    /// One that can take a rejected draft back, and has the MTP heads if they are to draft.
+    pub fn speculative(
+        model: Rc<Model>,
+        settings: &Settings,
+        capacity: Tokens,
+        drafting: Drafting,
+    ) -> Result<Self> {
+        let mut context =
+            Self::adjusted(model, settings, capacity, |params| params.n_rs_seq = drafting.most.0)?;
+        if drafting.mode == Speculation::Mtp {
+            context.heads = Some(Box::new(Heads::new(&context, settings, drafting.most)?));
+        }
+        Ok(context)
+    }
+
+    pub(super) fn adjusted(
+        model: Rc<Model>,
+        settings: &Settings,
+        capacity: Tokens,
+        adjust: impl FnOnce(&mut sys::llama_context_params),
+    ) -> Result<Self> {
+        let mut params = params(settings, capacity)?;
+        adjust(&mut params);
         // SAFETY: the context keeps the model alive.
         let (raw, creation_log) =
             log::capture(|| unsafe { sys::llama_init_from_model(model.raw(), params) });
@@ -147,14 +174,25 @@ impl Context {
             sequence_ids: (0..settings.n_parallel as i32).collect(),
         };
         let every_token_is_output = settings.embeddings;
-        let mut context =
-            Self { raw, pool: ptr::null_mut(), model, batch, every_token_is_output, creation_log };
-        if context.model.allocation() == Allocation::Real {
+        let mut context = Self {
+            raw,
+            pool: ptr::null_mut(),
+            model,
+            batch,
+            every_token_is_output,
+            creation_log,
+            heads: None,
+        };
+        if context.model.allocation().has_weights() {
             context.pool = thread_pool(settings)?;
             // SAFETY: the pool is freed after the context.
             unsafe { sys::llama_attach_threadpool(raw, context.pool, ptr::null_mut()) };
         }
         Ok(context)
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::llama_context {
+        self.raw
     }
 
     pub fn model(&self) -> &Model {
@@ -178,6 +216,17 @@ impl Context {
     pub fn ubatch(&self) -> Tokens {
         // SAFETY: see `capacity`.
         Tokens(unsafe { sys::llama_n_ubatch(self.raw) })
+    }
+
+    /// The most entries in one call of `decode`.
+    pub fn batch_size(&self) -> usize {
+        self.batch.tokens.len()
+    }
+
+    /// Whether a recurrent state keeps a copy for each of a batch's last tokens.
+    pub fn keeps_recent_states(&self) -> bool {
+        // SAFETY: see `capacity`.
+        unsafe { sys::llama_n_rs_seq(self.raw) > 0 }
     }
 
     pub fn threads(&self) -> u32 {
@@ -206,7 +255,7 @@ impl Context {
 
     /// Queues as many entries as one batch holds, and returns how many that were.
     pub fn decode(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
-        assert_eq!(self.model.allocation(), Allocation::Real, "a dry run has no weights");
+        assert!(self.model.allocation().has_weights(), "a dry run has no weights");
         let batch = &mut self.batch;
         let mut count = 0;
         for entry in entries.take(batch.tokens.len()) {
@@ -232,9 +281,45 @@ impl Context {
         };
         // SAFETY: each array holds `count` entries, which is within n_batch.
         match log::capture(|| unsafe { sys::llama_decode(self.raw, raw_batch) }) {
-            (0, _) => Ok(count),
-            (1, _) => Err(Error::Engine("the cache is full".into())),
-            (_, log) => Err(Error::Engine(log.reason())),
+            (0, _) => {}
+            (1, _) => return Err(Error::Engine("the cache is full".into())),
+            (_, log) => return Err(Error::Engine(log.reason())),
+        }
+        if let Some(heads) = &mut self.heads {
+            // SAFETY: that is the batch, and its arrays are unchanged.
+            unsafe { heads.follow(&raw_batch, Tokens(batch.positions[0] as u32)) }?;
+        }
+        Ok(count)
+    }
+
+    /// As `decode`, for tokens that the MTP heads have seen before.
+    pub fn decode_again(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
+        let heads = self.heads.take();
+        let decoded = self.decode(entries);
+        self.heads = heads;
+        decoded
+    }
+
+    /// The MTP heads' guesses at what follows `last`, which will stand at `position`.
+    pub fn draft(&mut self, last: u32, position: Tokens) -> Result<Vec<u32>> {
+        let heads = self.heads.as_mut();
+        heads
+            .ok_or_else(|| Error::Engine("the MTP heads are not loaded".into()))?
+            .draft(last, position)
+    }
+
+    /// Tells the MTP heads, if they have drafted, how many of their tokens were kept.
+    pub fn accept(&mut self, count: usize) -> Result<()> {
+        self.heads.iter_mut().try_for_each(|heads| heads.accept(count))
+    }
+
+    /// The logits of the last batch's outputs, counted back from its last, which is 1.
+    pub fn logits_from_end(&mut self, back: usize) -> Option<&[f32]> {
+        // SAFETY: see `last_output`.
+        unsafe {
+            let row = sys::llama_get_logits_ith(self.raw, -(back as i32));
+            let length = self.model.vocabulary_size() as usize;
+            (!row.is_null()).then(|| std::slice::from_raw_parts(row, length))
         }
     }
 
@@ -245,22 +330,19 @@ impl Context {
 
     /// The logits of the last token, or for an encoder its embedding.
     pub fn last_output(&mut self) -> Option<&[f32]> {
+        if self.has_cache() {
+            return self.logits_from_end(1);
+        }
         // SAFETY: a non-null row has the length that llama.h gives, and lasts until the next
         // decode, which the borrow rules out.
         unsafe {
-            let (row, length) = if self.has_cache() {
-                (sys::llama_get_logits_ith(self.raw, -1), self.model.vocabulary_size() as usize)
-            } else {
-                let row = match sys::llama_get_embeddings_seq(self.raw, 0) {
-                    pooled if pooled.is_null() => sys::llama_get_embeddings_ith(self.raw, -1),
-                    pooled => pooled,
-                };
-                let ranks = sys::llama_pooling_type(self.raw) == sys::LLAMA_POOLING_TYPE_RANK;
-                (
-                    row,
-                    if ranks { 1 } else { sys::llama_model_n_embd_out(self.model.raw()) as usize },
-                )
+            let row = match sys::llama_get_embeddings_seq(self.raw, 0) {
+                pooled if pooled.is_null() => sys::llama_get_embeddings_ith(self.raw, -1),
+                pooled => pooled,
             };
+            let ranks = sys::llama_pooling_type(self.raw) == sys::LLAMA_POOLING_TYPE_RANK;
+            let length =
+                if ranks { 1 } else { sys::llama_model_n_embd_out(self.model.raw()) as usize };
             (!row.is_null()).then(|| std::slice::from_raw_parts(row, length))
         }
     }
@@ -364,6 +446,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.heads = None;
         // SAFETY: both are ours alone, and freeing a null pool does nothing.
         unsafe {
             sys::llama_free(self.raw);

@@ -5,12 +5,14 @@ pub mod allocations;
 pub mod backend;
 pub mod context;
 pub mod gguf;
+mod heads;
 pub mod log;
 pub mod model;
 pub mod quantizer;
 pub mod rpc;
 pub mod system;
 pub mod tensor;
+pub mod vocabulary;
 
 use std::ffi::{CStr, CString, c_char};
 use std::path::Path;

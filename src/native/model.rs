@@ -20,6 +20,15 @@ pub enum Allocation {
     Real,
     /// Sizes only: such a model and its contexts account for memory, and cannot compute.
     DryRun,
+    /// With the MTP heads, which are otherwise left in the file.
+    WithHeads,
+    VocabularyOnly,
+}
+
+impl Allocation {
+    pub fn has_weights(self) -> bool {
+        matches!(self, Self::Real | Self::WithHeads)
+    }
 }
 
 pub struct Model {
@@ -165,6 +174,8 @@ impl Model {
             params.raw.no_alloc = true;
             params.raw.load_mode = sys::LLAMA_LOAD_MODE_NONE;
         }
+        params.raw.load_mtp = allocation == Allocation::WithHeads;
+        params.raw.vocab_only = allocation == Allocation::VocabularyOnly;
         let paths = shards.iter().map(|shard| c_path(shard)).collect::<Result<Vec<_>>>()?;
         let mut paths: Vec<_> = paths.iter().map(|path| path.as_ptr()).collect();
         // SAFETY: the paths outlive the call, and `params` is kept with the model.
@@ -188,6 +199,10 @@ impl Model {
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {
         self.raw
+    }
+
+    pub(super) fn safe(&self) -> &LlamaModel {
+        &self.safe
     }
 
     pub(super) fn allocation(&self) -> Allocation {
@@ -219,10 +234,14 @@ impl Model {
         u32::try_from(first).ok()
     }
 
-    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn has_tokenizer(&self) -> bool {
         // SAFETY: the model is alive.
         let kind = unsafe { sys::llama_vocab_type(sys::llama_model_get_vocab(self.raw)) };
-        if kind == sys::LLAMA_VOCAB_TYPE_NONE {
+        kind != sys::LLAMA_VOCAB_TYPE_NONE
+    }
+
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        if !self.has_tokenizer() {
             return Err(Error::Unsupported(
                 "this model has no tokenizer; use --input random".into(),
             ));
@@ -239,6 +258,7 @@ impl Model {
                 recurrent: sys::llama_model_is_recurrent(self.raw)
                     || sys::llama_model_is_hybrid(self.raw),
                 windowed: sys::llama_model_n_swa(self.raw) > 0,
+                has_heads: sys::llama_model_n_layer_nextn(self.raw) > 0,
                 spatial_positions: [sys::LLAMA_ROPE_TYPE_MROPE, sys::LLAMA_ROPE_TYPE_IMROPE]
                     .contains(&rope),
                 encoder_decoder: sys::llama_model_has_encoder(self.raw)
@@ -258,4 +278,6 @@ pub struct Traits {
     /// Cache cells carry x and y beside their position (M-RoPE).
     pub spatial_positions: bool,
     pub encoder_decoder: bool,
+    /// For multi-token prediction.
+    pub has_heads: bool,
 }

@@ -128,6 +128,11 @@ impl Effective {
         self.placement.iter().filter(|placed| !placed.is_cpu())
     }
 
+    /// The devices that compute: the CPU only if it has a layer.
+    pub fn working(&self) -> impl Iterator<Item = &Placed> {
+        self.placement.iter().filter(|placed| placed.layers > 0 || !placed.is_cpu())
+    }
+
     pub fn is_cpu_only(&self) -> bool {
         self.gpus().next().is_none()
     }

@@ -3,10 +3,14 @@
 mod facts;
 mod machine;
 mod redact;
+mod request;
 mod row;
+mod run;
 mod settings;
 mod store;
 mod telemetry;
+
+use std::borrow::Cow;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -16,7 +20,9 @@ pub use facts::*;
 pub(crate) use machine::allowed_cpus;
 pub use machine::{HostMemory, Machine, default_threads};
 pub use redact::Redactor;
+pub use request::*;
 pub use row::*;
+pub use run::*;
 pub use settings::*;
 pub use store::RecordFile;
 pub use telemetry::*;
@@ -38,7 +44,7 @@ pub struct Record {
     pub builds: Vec<EngineBuild>,
     pub models: Vec<ModelInfo>,
     pub sampling: Option<Sampling>,
-    /// The rows of `bench`.
+    /// The rows of `bench`, or those that `series` refer to.
     pub rows: Vec<Row>,
     pub drift: Vec<DriftProbe>,
     /// The rows of `memory`.
@@ -47,6 +53,9 @@ pub struct Record {
     pub telemetry: Option<TelemetryFacts>,
     /// The findings of `gpu-check`.
     pub checks: Vec<Check>,
+    /// The runs of `run`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub series: Vec<Series>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +63,15 @@ pub struct Check {
     pub name: String,
     pub status: Outcome,
     pub evidence: String,
+}
+
+impl Check {
+    pub(crate) const SCHEMA: &str = "schema";
+
+    pub(crate) fn new(name: impl Into<String>, has_passed: bool, evidence: String) -> Self {
+        let status = if has_passed { Outcome::Ok } else { Outcome::Failed };
+        Self { name: name.into(), status, evidence }
+    }
 }
 
 /// A row that was sampled again after everything that followed it.
@@ -79,11 +97,9 @@ pub struct MemoryRow {
 }
 
 impl Record {
-    pub fn new(command: &[String], builds: Vec<EngineBuild>, mut models: Vec<ModelInfo>) -> Self {
+    pub fn new(command: &[String], builds: Vec<EngineBuild>, models: Vec<ModelInfo>) -> Self {
         let redactor = Redactor::for_this_machine();
-        for model in &mut models {
-            model.name = redactor.path(&model.name);
-        }
+        let models = models.iter().map(|model| redactor.model(model)).collect();
         let mut machine = Machine::detect();
         for value in machine.environment.values_mut() {
             *value = redactor.text(value);
@@ -103,7 +119,29 @@ impl Record {
             memory: Vec::new(),
             telemetry: None,
             checks: Vec::new(),
+            series: Vec::new(),
         }
+    }
+
+    /// Returns its index.
+    pub(crate) fn add_model(&mut self, model: &ModelInfo) -> usize {
+        self.models.push(Redactor::for_this_machine().model(model));
+        self.models.len() - 1
+    }
+
+    /// A model may repeat a path from its prompt.
+    fn without_names_in_replies(&self) -> Cow<'_, Self> {
+        if self.series.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        let (mut public, redactor) = (self.clone(), Redactor::for_this_machine());
+        let runs = public.series.iter_mut().flat_map(|series| &mut series.runs);
+        for stream in runs.flat_map(|run| &mut run.transcript).flat_map(|run| &mut run.streams) {
+            for text in stream.reasoning.iter_mut().chain([&mut stream.text]) {
+                *text = redactor.text(text);
+            }
+        }
+        Cow::Owned(public)
     }
 
     pub fn build_of(&self, engine: EngineKind) -> Option<&EngineBuild> {

@@ -2,10 +2,10 @@
 
 use regex::{Captures, Regex};
 
-use super::Settings;
+use super::{ModelInfo, Settings};
 
 /// Flags whose value is left out, as they are spelled after `llm-dyno` has normalized them.
-const PRIVATE_FLAGS: [&str; 2] = ["--hf-token", "--rpc"];
+const PRIVATE_FLAGS: [&str; 4] = ["--hf-token", "--rpc", "--prompt", "--system"];
 
 pub struct Redactor {
     home: Option<String>,
@@ -70,6 +70,10 @@ impl Redactor {
     fn argument(&self, argument: &str) -> String {
         let is_path = argument.contains(['/', '\\']) || argument.contains(".gguf");
         if is_path { self.path(argument) } else { argument.to_owned() }
+    }
+
+    pub(super) fn model(&self, model: &ModelInfo) -> ModelInfo {
+        ModelInfo { name: self.path(&model.name), ..model.clone() }
     }
 
     /// The settings with a placeholder for each RPC server.

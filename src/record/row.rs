@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Effective, Fill, Input, Memory, Reading, Settings, Test};
+use super::{Effective, Fill, Input, Memory, Reading, Redactor, Settings, Test};
 use crate::stats::{self, Margin};
 use crate::units::{Nanos, Rate, Tokens};
 
@@ -92,6 +92,22 @@ impl Row {
             passes: Vec::new(),
             telemetry: Vec::new(),
         }
+    }
+
+    /// Notes what the engine did, without the names of the RPC `servers`.
+    pub(crate) fn ran_on(&mut self, mut effective: Effective, servers: &[String]) {
+        for placed in &mut effective.placement {
+            placed.description =
+                placed.description.take().map(|text| Redactor::servers(&text, servers));
+            if let Some(own) = &self.memory {
+                // A mapped buffer spans the other devices' tensors too; the forecast counts each once.
+                let forecast = own.devices.iter().find(|memory| memory.device == placed.device);
+                placed.weights_bytes = forecast.and_then(|memory| memory.weights_bytes);
+            }
+        }
+        self.shared_allocation |=
+            self.memory.as_ref().is_some_and(|own| effective.n_ctx > Some(own.n_ctx));
+        self.effective = Some(effective);
     }
 
     pub fn error(&self) -> Option<&str> {

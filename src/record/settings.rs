@@ -39,6 +39,8 @@ macro_rules! choice {
 choice!(EngineKind { Llama = "llama", Candle = "candle" });
 choice!(Format { Gguf = "gguf", Safetensors = "safetensors" });
 choice!(Outcome { Ok = "ok", Failed = "failed", Skipped = "skipped" });
+choice!(Speculation { None = "none", Ngram = "ngram", Draft = "draft", Mtp = "mtp" });
+choice!(FinishReason { Stop = "stop", Length = "length" });
 choice!(Switch { On = "on", Off = "off", Auto = "auto" });
 choice!(SplitMode { None = "none", Layer = "layer", Row = "row", Tensor = "tensor" });
 choice!(Numa { Distribute = "distribute", Isolate = "isolate", Numactl = "numactl" });

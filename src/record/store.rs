@@ -53,7 +53,17 @@ impl RecordFile {
     }
 
     pub fn save(&mut self, record: &Record) -> Result<()> {
-        let waits = record.is_finished() || self.synced.elapsed() >= SYNC_INTERVAL;
+        self.write(record, record.is_finished())
+    }
+
+    /// For a record that will grow.
+    pub fn save_interim(&mut self, record: &Record) -> Result<()> {
+        self.write(record, false)
+    }
+
+    fn write(&mut self, record: &Record, is_final: bool) -> Result<()> {
+        let record = &record.without_names_in_replies();
+        let waits = is_final || self.synced.elapsed() >= SYNC_INTERVAL;
         let write = if waits { files::write_json } else { files::write_json_lazily };
         if self.claim.is_some() {
             write(&self.path, record, Existing::Replace)?;
@@ -111,9 +121,14 @@ impl Record {
         .map_err(|problem| Error::bad_file(path, problem))?;
 
         let rows = record.rows.iter().map(|row| row.model);
-        let highest = rows.chain(record.memory.iter().map(|row| row.model)).max();
+        let drafts = record.series.iter().filter_map(|series| series.draft_model);
+        let highest = rows.chain(record.memory.iter().map(|row| row.model)).chain(drafts).max();
         if highest.is_some_and(|model| model >= record.models.len()) {
             return Err(Error::bad_file(path, "a row refers to a model that the record lacks"));
+        }
+        let mut runs = record.series.iter().flat_map(|series| &series.runs);
+        if runs.any(|run| run.row >= record.rows.len()) {
+            return Err(Error::bad_file(path, "a run refers to a row that the record lacks"));
         }
         Ok(record)
     }

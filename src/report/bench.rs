@@ -18,9 +18,7 @@ fn parameters(count: u64) -> String {
 
 /// Where the layers are: `CPU`, or `CUDA0 20, CPU 13`.
 fn placement(row: &Row) -> Option<String> {
-    let placement = row.effective.as_ref()?.placement.iter();
-    let working: Vec<_> =
-        placement.filter(|placed| placed.layers > 0 || !placed.is_cpu()).collect();
+    let working = Vec::from_iter(row.effective.as_ref()?.working());
     let each = working.iter().map(|placed| {
         if working.len() == 1 {
             placed.device.clone()
@@ -35,15 +33,17 @@ fn placement(row: &Row) -> Option<String> {
 pub fn rate(row: &Row) -> String {
     match row.estimate(None) {
         None => "failed".to_owned(),
-        Some(estimate) => match stats::deviation(&estimate.pass_rates) {
-            Some(deviation) => format!("{} ± {deviation:.2}", estimate.mean),
-            None => estimate.mean.to_string(),
-        },
+        Some(estimate) => {
+            super::mean_and_deviation(estimate.mean.0, stats::deviation(&estimate.pass_rates))
+        }
     }
 }
 
 /// A row in a few words, for messages.
 pub fn label(record: &Record, index: usize) -> String {
+    if let Some(run) = super::run::label(record, index) {
+        return run;
+    }
     let row = &record.rows[index];
     format!(
         "row {} ({}, {}, {})",

@@ -5,6 +5,7 @@ pub mod machine;
 pub mod memory;
 pub mod models;
 pub mod notes;
+pub mod run;
 mod table;
 
 pub use table::{Table, plain};
@@ -13,11 +14,22 @@ use serde_json::Value;
 
 use crate::formats::{fields, llama_bench};
 use crate::record::{EngineKind, ModelInfo, Row, Settings, Test};
+use crate::stats::Ratio;
+use crate::units::Rate;
 
 const ABSENT: &str = "-";
 
 fn or_absent(value: Option<impl ToString>) -> String {
     value.map_or_else(|| ABSENT.to_owned(), |value| value.to_string())
+}
+
+fn mean_and_deviation(mean: f64, deviation: Option<f64>) -> String {
+    let spread = deviation.map(|deviation| format!(" ± {deviation:.2}"));
+    format!("{}{}", Rate(mean), spread.unwrap_or_default())
+}
+
+fn interval(ratio: Ratio) -> Option<String> {
+    ratio.interval.map(|(low, high)| format!("{low:.3} to {high:.3}"))
 }
 
 /// The last part of a model's name, unless another model ends the same.

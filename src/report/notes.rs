@@ -42,7 +42,8 @@ pub fn errors(record: &Record) -> Vec<String> {
 
 pub fn notes(record: &Record) -> Vec<String> {
     let rows = record.rows.iter().filter(|row| row.estimate(None).is_some());
-    let about_rows: BTreeSet<String> = rows.flat_map(|row| about_row(record, row)).collect();
+    let about_rows: BTreeSet<String> =
+        rows.flat_map(|row| about_row(record, row)).chain(super::run::notes(record)).collect();
     about_rows.into_iter().chain(drift(record)).collect()
 }
 

@@ -1,5 +1,11 @@
 //! Means and intervals for timings, which are skewed and resemble their neighbours.
 
+mod ratio;
+mod summary;
+
+pub use ratio::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
+pub use summary::{Summary, median, percentile};
+
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;
 

@@ -31,9 +31,7 @@ type Finding = std::result::Result<(bool, String), String>;
 
 fn check(name: String, finding: Finding) -> Check {
     match finding {
-        Ok((passed, evidence)) => {
-            Check { name, status: if passed { Outcome::Ok } else { Outcome::Failed }, evidence }
-        }
+        Ok((has_passed, evidence)) => Check::new(name, has_passed, evidence),
         Err(evidence) => Check { name, status: Outcome::Skipped, evidence },
     }
 }

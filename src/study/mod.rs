@@ -1,19 +1,27 @@
 //! What to measure, and whose turn it is.
 
+mod answers;
 mod gpu_check;
 mod inventory;
 mod lanes;
 mod memory;
 mod pace;
+mod requests;
 mod survey;
 mod sweep;
 mod turns;
+mod validation;
 mod watch;
+mod workloads;
 
 pub use gpu_check::GpuCheck;
 pub use inventory::Inventory;
 pub use memory::MemoryStudy;
+pub use requests::RequestStudy;
 pub use sweep::{Event, Sweep};
+pub use workloads::built_in;
+
+pub use crate::measure::respond::Prompt;
 
 use crate::engine;
 use crate::error::{Error, Result};

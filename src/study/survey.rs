@@ -31,7 +31,7 @@ impl<'a> Surveyor<'a> {
         Ok(Self { runner, model, engine, host: Some(host) })
     }
 
-    fn ask<T: serde::de::DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+    pub fn ask<T: serde::de::DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let host = match self.host.take().filter(|host| !host.is_lost()) {
             Some(host) => host,
             None => self.runner.start(self.model, self.engine)?,

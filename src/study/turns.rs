@@ -10,7 +10,7 @@ use super::lanes::Lane;
 use super::pace::{self, Pace, Step};
 use super::sweep::{Event, Session};
 use crate::error::{Error, Result};
-use crate::record::{Activity, DriftProbe, Effective, Fill, Phase, Redactor, Sample, Status};
+use crate::record::{Activity, DriftProbe, Effective, Fill, Phase, Sample, Status};
 use crate::units::{Nanos, Tokens};
 use crate::worker::{Host, Request};
 
@@ -183,19 +183,14 @@ impl<'a, 'b> Wave<'a, 'b> {
         let Some(capacity) = lane.capacity(rows) else { return Ok(false) };
         let largest: Vec<_> =
             lane.pending(rows).filter(|&row| rows[row].test.context() == capacity).collect();
-        let (settings, servers) = (lane.settings.clone(), lane.settings.load.rpc.clone());
+        let settings = lane.settings.clone();
         let input = settings.input_for(&self.session.models[lane.model].info.facts);
         let request = Request::Open { rig: seat, settings, input, capacity };
         match self
             .announce(seat, asker, Activity::Load)
             .and_then(|()| self.ask::<Effective>(seat, request))
         {
-            Ok(mut effective) => {
-                for description in
-                    effective.placement.iter_mut().flat_map(|placed| &mut placed.description)
-                {
-                    *description = Redactor::servers(description, &servers);
-                }
+            Ok(effective) => {
                 self.seats[seat].rig = Some(OpenRig { effective, has_run_long_prompt: false });
             }
             Err(error) => largest.into_iter().try_for_each(|row| self.session.fail(row, &error))?,
@@ -229,18 +224,10 @@ impl<'a, 'b> Wave<'a, 'b> {
             (&self.seats[seat], &mut *self.session);
         let row = &mut record.rows[index];
         row.started.get_or_insert_with(Timestamp::now);
-        row.effective = rig.as_ref().map(|rig| rig.effective.clone());
         row.input = Some(lane.settings.input_for(&models[lane.model].info.facts));
         row.fill = Some(fill);
         row.shared_allocation = self.seats.len() > 1;
-        if let (Some(effective), Some(own)) = (&mut row.effective, &row.memory) {
-            row.shared_allocation |= effective.n_ctx > Some(own.n_ctx);
-            // A mapped buffer spans the other devices' tensors too; the forecast counts each once.
-            for placed in &mut effective.placement {
-                let forecast = own.devices.iter().find(|memory| memory.device == placed.device);
-                placed.weights_bytes = forecast.and_then(|memory| memory.weights_bytes);
-            }
-        }
+        rig.iter().for_each(|rig| row.ran_on(rig.effective.clone(), &lane.settings.load.rpc));
         let budget = sampling.budget_ns.unwrap_or_else(|| pace::default_budget(lane.rows.len()));
         Ok(Pace::new(
             row.test,
@@ -345,12 +332,9 @@ impl<'a, 'b> Wave<'a, 'b> {
 impl Session<'_> {
     /// Waits for `--delay`.
     fn pause(&self) -> Result<()> {
-        let start = Instant::now();
-        while Nanos::from(start.elapsed()) < self.sampling.delay_ns {
+        if self.sampling.delay_ns > Nanos::ZERO {
             self.watch.rest();
-            self.runner.interrupt.check()?;
-            std::thread::sleep(Duration::from_millis(20));
         }
-        Ok(())
+        self.runner.interrupt.sleep(self.sampling.delay_ns)
     }
 }

@@ -109,7 +109,6 @@ impl Conditions {
             other_processes_cpus: cpus(&wide, others_seconds),
             stolen_cpus: cpus(&wide, |reading| reading.host.steal_ns.map(Nanos::seconds)),
             throttled_ns: total(&timed, |reading| reading.host.throttled_ns),
-
             major_faults: total(&timed, |reading| reading.process.major_faults),
             swapped_pages: total(&timed, |reading| reading.host.swapped_pages),
             peak_resident_bytes: running()

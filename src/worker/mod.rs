@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
@@ -18,6 +19,7 @@ use crate::engine::{self, Loader};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::EngineKind;
+use crate::units::Nanos;
 
 /// Makes the loader for a model and an engine.
 pub type LoaderFactory = Rc<dyn Fn(&Model, EngineKind) -> Box<dyn Loader>>;
@@ -46,6 +48,15 @@ pub struct Interrupt(Arc<AtomicBool>);
 impl Interrupt {
     pub fn raise(&self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn sleep(&self, time: Nanos) -> Result<()> {
+        let start = Instant::now();
+        while Nanos::from(start.elapsed()) < time {
+            self.check()?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
     }
 
     pub fn check(&self) -> Result<()> {

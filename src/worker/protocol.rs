@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::measure::respond::Assignment;
 use crate::model::Model;
-use crate::record::{EngineKind, Fill, Input, Phase, Settings, Test};
-use crate::units::Tokens;
+use crate::record::{self, EngineKind, Fill, Input, Phase, Settings, Speculation, Test};
+use crate::units::{Nanos, Tokens};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Starts each reply, since an engine may print to stdout too.
 pub const MARKER: &str = "\u{1e}llm-dyno ";
@@ -48,6 +49,20 @@ pub enum Request {
     Resident,
     /// Gives `()`.
     Close { rig: usize },
+    /// Gives `Prompt`.
+    Preflight { request: record::Request, modes: Vec<Speculation>, draft_model: Option<Box<Model>> },
+    /// Opens a responder under a rig's number, and gives `Effective`.
+    Assign { rig: usize, assignment: Box<Assignment> },
+    /// Gives `()`.
+    Reset { rig: usize },
+    /// Gives `Turn`.
+    Begin { rig: usize, seed: u32 },
+    /// Gives `Turn`.
+    Advance { rig: usize, time: Nanos },
+    /// Gives `(Transcript, Vec<u32>)`.
+    Finish { rig: usize },
+    /// Gives `f32`.
+    LogitGap { rig: usize, common: Vec<u32>, rivals: [u32; 2] },
 }
 
 pub type Reply = Result<serde_json::Value, Failure>;

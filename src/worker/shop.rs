@@ -8,22 +8,32 @@ use super::Request;
 use crate::engine::Loader;
 use crate::error::{Error, Result};
 use crate::measure::Rig;
+use crate::measure::respond::{self, Responder};
 use crate::native::{allocations, backend, system};
 use crate::record::Phase;
 use crate::units::Nanos;
 
 pub struct Shop {
     rigs: HashMap<usize, Rig>,
+    responders: HashMap<usize, Responder>,
     loader: Box<dyn Loader>,
+}
+
+fn opened<T>(all: &mut HashMap<usize, T>, number: usize) -> Result<&mut T> {
+    all.get_mut(&number).ok_or_else(|| Error::Engine(format!("rig {number} is not open")))
 }
 
 impl Shop {
     pub fn new(loader: Box<dyn Loader>) -> Self {
-        Self { rigs: HashMap::new(), loader }
+        Self { rigs: HashMap::new(), responders: HashMap::new(), loader }
     }
 
     fn rig(&mut self, number: usize) -> Result<&mut Rig> {
-        self.rigs.get_mut(&number).ok_or_else(|| Error::Engine(format!("rig {number} is not open")))
+        opened(&mut self.rigs, number)
+    }
+
+    fn responder(&mut self, number: usize) -> Result<&mut Responder> {
+        opened(&mut self.responders, number)
     }
 
     pub fn handle(&mut self, request: Request) -> Result<Value> {
@@ -48,7 +58,29 @@ impl Shop {
                 json!(sampled.map(|_| usage.map(|usage| usage.peak() - usage.kept()))?)
             }
             Request::Resident => json!(system::peak_resident()),
-            Request::Close { rig } => json!(drop(self.rigs.remove(&rig))),
+            Request::Close { rig } => {
+                json!(drop((self.rigs.remove(&rig), self.responders.remove(&rig))))
+            }
+            Request::Preflight { request, modes, draft_model } => {
+                json!(respond::preflight(
+                    self.loader.as_mut(),
+                    request,
+                    &modes,
+                    draft_model.as_deref()
+                )?)
+            }
+            Request::Assign { rig, assignment } => {
+                self.responders.remove(&rig);
+                let opened = Responder::open(self.loader.as_mut(), *assignment)?;
+                json!(self.responders.entry(rig).or_insert(opened).effective())
+            }
+            Request::Reset { rig } => json!(self.responder(rig)?.reset()?),
+            Request::Begin { rig, seed } => json!(self.responder(rig)?.begin(seed)?),
+            Request::Advance { rig, time } => json!(self.responder(rig)?.advance(time)?),
+            Request::Finish { rig } => json!(self.responder(rig)?.finish()?),
+            Request::LogitGap { rig, common, rivals } => {
+                json!(self.responder(rig)?.logit_gap(&common, rivals)?)
+            }
         })
     }
 }

@@ -11,7 +11,7 @@ use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device};
 use serde_json::json;
 
-use super::{Engine, Loader};
+use super::{Engine, Loader, Vocabulary};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{Config, Model};
 use crate::native::gguf::Header;
@@ -52,6 +52,7 @@ impl Limits {
 
 pub struct CandleLoader {
     model: Model,
+    vocabulary: Option<Vocabulary>,
 }
 
 /// What the model's metadata says about its use on candle.
@@ -68,7 +69,7 @@ struct Limits {
 
 impl CandleLoader {
     pub fn new(model: Model) -> Self {
-        Self { model }
+        Self { model, vocabulary: None }
     }
 
     fn cannot_load(&self, reason: impl std::fmt::Display) -> Error {
@@ -279,6 +280,15 @@ impl Loader for CandleLoader {
             )));
         }
         running::chunk_size(limits, Tokens(1), test.n_depth, test.n_prompt).map(|_| None)
+    }
+
+    /// llama.cpp's, so that both engines get the same tokens, samplers and grammars.
+    fn vocabulary(&mut self) -> Result<Vocabulary> {
+        Ok(match &mut self.vocabulary {
+            Some(known) => known,
+            unknown => unknown.insert(self.model.files.vocabulary()?),
+        }
+        .clone())
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {

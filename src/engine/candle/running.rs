@@ -176,13 +176,16 @@ impl Engine for Candle {
     }
 
     fn logits(&mut self) -> Result<&[f32]> {
-        let output = self.output.take().map(|output| {
-            output.get(self.sequences as usize - 1)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1()
-        });
-        if let Some(logits) = output {
-            self.logits = logits.map_err(failed)?;
+        self.logits_at(self.sequences as usize - 1)
+    }
+
+    fn logits_at(&mut self, sequence: usize) -> Result<&[f32]> {
+        if let Some(output) = self.output.take() {
+            let all = || output.flatten_all()?.to_dtype(DType::F32)?.to_vec1();
+            self.logits = all().map_err(failed)?;
         }
-        Ok(&self.logits)
+        let length = self.logits.len() / self.sequences as usize;
+        Ok(&self.logits[sequence * length..][..length])
     }
 
     fn clear(&mut self) -> Result<()> {

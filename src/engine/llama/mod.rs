@@ -2,17 +2,20 @@
 
 mod memory;
 mod running;
+mod speculation;
 mod state;
 
 use std::rc::Rc;
 
-use super::{Engine, Loader, backends};
+use super::{Engine, Loader, Speculative, Vocabulary, backends};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend;
 use crate::native::context::Context;
 use crate::native::model::{self as native, Allocation};
-use crate::record::{EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Test};
+use crate::record::{
+    Drafting, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Speculation, Test,
+};
 use crate::units::Tokens;
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
@@ -42,25 +45,55 @@ impl LlamaLoader {
         allocation: Allocation,
     ) -> Result<Rc<native::Model>> {
         // Taken, so that other weights are freed before these are loaded.
-        let kept = self
-            .loaded
-            .take()
-            .filter(|(settings, kind, _)| (settings, *kind) == (load, allocation));
-        let weights = match kept {
-            Some((.., weights)) => weights,
-            None => Rc::new(native::Model::load(&self.model.files.weights, load, allocation)?),
+        let serves = |kind| {
+            kind == allocation || (kind, allocation) == (Allocation::WithHeads, Allocation::Real)
+        };
+        let kept =
+            self.loaded.take().filter(|(settings, kind, _)| settings == load && serves(*kind));
+        let (allocation, weights) = match kept {
+            Some((_, kind, weights)) => (kind, weights),
+            None => (
+                allocation,
+                Rc::new(native::Model::load(&self.model.files.weights, load, allocation)?),
+            ),
         };
         self.model.check_unchanged()?;
         self.loaded = Some((load.clone(), allocation, weights.clone()));
         Ok(weights)
     }
 
-    fn context(
+    /// Whichever are loaded, for what does not depend on how.
+    fn any_weights(&mut self) -> Result<Rc<native::Model>> {
+        match &self.loaded {
+            Some((.., weights)) => Ok(weights.clone()),
+            None => self.weights(&LoadSettings::default(), Allocation::DryRun),
+        }
+    }
+
+    fn start(
         &mut self,
         settings: &Settings,
         capacity: Tokens,
+        drafting: Drafting,
+    ) -> Result<running::Llama> {
+        crate::native::system::set_priority(settings.scheduling.priority)?;
+        let settings = Settings { load: self.place(settings, capacity)?, ..settings.clone() };
+        let allocation = if drafting.mode == Speculation::Mtp {
+            Allocation::WithHeads
+        } else {
+            Allocation::Real
+        };
+        let weights = self.weights_for(&settings, allocation)?;
+        let context = Context::speculative(weights, &settings, capacity, drafting)?;
+        Ok(running::Llama::new(context, settings, self.model.info.facts.weight_bytes()))
+    }
+
+    /// Refuses settings that this build cannot follow.
+    fn weights_for(
+        &mut self,
+        settings: &Settings,
         allocation: Allocation,
-    ) -> Result<Context> {
+    ) -> Result<Rc<native::Model>> {
         // On a Mac, llama.cpp has Metal whether the feature is on or not.
         let mut named = settings
             .load
@@ -76,7 +109,7 @@ impl LlamaLoader {
                 "llama.cpp takes at most {most} sequences with these batch sizes"
             )));
         }
-        Context::new(self.weights(&settings.load, allocation)?, settings, capacity)
+        self.weights(&settings.load, allocation)
     }
 }
 
@@ -109,14 +142,33 @@ impl Loader for LlamaLoader {
     }
 
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
-        let context = self.context(settings, test.context(), Allocation::DryRun)?;
+        let weights = self.weights_for(settings, Allocation::DryRun)?;
+        let context = Context::new(weights, settings, test.context())?;
         memory::account(&context, settings, self.model.info.facts.weight_bytes()).map(Some)
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {
-        crate::native::system::set_priority(settings.scheduling.priority)?;
-        let settings = Settings { load: self.place(settings, capacity)?, ..settings.clone() };
-        let context = self.context(&settings, capacity, Allocation::Real)?;
-        Ok(Box::new(running::Llama::new(context, settings, self.model.info.facts.weight_bytes())))
+        Ok(Box::new(self.start(settings, capacity, Drafting::new(Speculation::None, None))?))
+    }
+
+    fn vocabulary(&mut self) -> Result<Vocabulary> {
+        Vocabulary::of(self.any_weights()?)
+    }
+
+    fn check_speculation(&mut self, mode: Speculation) -> Result<()> {
+        if mode == Speculation::Mtp && !self.any_weights()?.traits().has_heads {
+            let problem = "it has no MTP heads (NextN layers), which --speculate mtp needs";
+            return Err(Error::bad_file(self.model.files.path(), problem));
+        }
+        Ok(())
+    }
+
+    fn open_speculative(
+        &mut self,
+        settings: &Settings,
+        capacity: Tokens,
+        drafting: Drafting,
+    ) -> Result<Box<dyn Speculative>> {
+        Ok(Box::new(self.start(settings, capacity, drafting)?))
     }
 }

@@ -1,8 +1,9 @@
 //! A llama.cpp context as an engine.
 
 use super::memory;
+use super::speculation::Checkpoint;
 use super::state::{Shape, State};
-use crate::engine::{Capabilities, Engine};
+use crate::engine::{Capabilities, Engine, Speculative};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::native::context::{Context, Entry, StatePart};
@@ -11,14 +12,19 @@ use crate::record::{Effective, HostMemory, Memory, Settings, Switch};
 use crate::units::{Bytes, Tokens};
 
 pub struct Llama {
-    context: Context,
+    pub(super) context: Context,
     settings: Settings,
     effective: Effective,
     stored_weights: Bytes,
     /// The cells of each KV cache; `None` for kinds of cache whose saved form we do not know.
     caches: Option<Vec<Tokens>>,
-    position: Tokens,
+    pub(super) position: Tokens,
     mark: Mark,
+    pub(super) checkpoint: Checkpoint,
+    /// The sequences that stand at `position`. The others have ended.
+    live: Vec<u32>,
+    /// What each output of the last batch belongs to, by the numbers of `logits_at`.
+    pub(super) outputs: Vec<u32>,
     /// The saved state from which fast fills are laid out.
     seed: Option<Vec<u8>>,
     /// Until a fast fill finds otherwise, as it does for latent attention.
@@ -26,7 +32,7 @@ pub struct Llama {
 }
 
 #[derive(Default)]
-struct Mark {
+pub(super) struct Mark {
     position: Tokens,
     /// For each sequence, what removing tokens would not bring back.
     states: Vec<(StatePart, Vec<u8>)>,
@@ -63,6 +69,9 @@ impl Llama {
         };
         let caches = cache_sizes(log);
         Self {
+            live: Vec::from_iter(0..context.sequences()),
+            outputs: Vec::new(),
+            checkpoint: Checkpoint::default(),
             context,
             settings,
             effective,
@@ -111,6 +120,41 @@ impl Llama {
         state.write(self.position, |bytes| padded.extend_from_slice(bytes));
         Ok((StatePart::Overwritten, padded))
     }
+
+    pub(super) fn take_mark(&mut self) -> Result<Mark> {
+        let traits = self.context.model().traits();
+        let overwrites = traits.recurrent || traits.windowed || self.caches.is_none();
+        let sequences =
+            if overwrites && self.position > Tokens::ZERO { self.context.sequences() } else { 0 };
+        let states =
+            (0..sequences).map(|sequence| self.snapshot(sequence)).collect::<Result<_>>()?;
+        Ok(Mark { position: self.position, states })
+    }
+
+    pub(super) fn go_back(&mut self, mark: &Mark) -> Result<()> {
+        self.position = mark.position;
+        self.live = Vec::from_iter(0..self.context.sequences());
+        if self.position == Tokens::ZERO {
+            self.context.clear();
+            return Ok(());
+        }
+        for sequence in 0..self.context.sequences() {
+            if let Some((part, state)) = mark.states.get(sequence as usize) {
+                self.context.restore(sequence, *part, state)?;
+            }
+            self.context.truncate(sequence, self.position)?;
+        }
+        Ok(())
+    }
+
+    fn require_cache(&self) -> Result<()> {
+        if self.context.has_cache() && !self.settings.embeddings {
+            return Ok(());
+        }
+        Err(Error::Unsupported(
+            "an encoder, or a model in embeddings mode, generates no text".into(),
+        ))
+    }
 }
 
 impl Engine for Llama {
@@ -144,6 +188,7 @@ impl Engine for Llama {
         }
         let fed = self.decode(tokens, self.context.sequences())?;
         self.position += fed;
+        self.checkpoint.note(tokens);
         Ok(())
     }
 
@@ -156,9 +201,8 @@ impl Engine for Llama {
         if !self.context.has_cache() {
             return Ok(self.position);
         }
-        let first = self.context.cached(0);
-        let are_level =
-            (1..self.context.sequences()).all(|sequence| self.context.cached(sequence) == first);
+        let first = self.context.cached(self.live[0]);
+        let are_level = self.live.iter().all(|&sequence| self.context.cached(sequence) == first);
         are_level
             .then_some(first)
             .ok_or_else(|| Error::Check("the sequences are at different positions".into()))
@@ -174,29 +218,16 @@ impl Engine for Llama {
     }
 
     fn mark(&mut self) -> Result<()> {
-        let traits = self.context.model().traits();
-        let overwrites = traits.recurrent || traits.windowed || self.caches.is_none();
-        let sequences =
-            if overwrites && self.position > Tokens::ZERO { self.context.sequences() } else { 0 };
-        let states =
-            (0..sequences).map(|sequence| self.snapshot(sequence)).collect::<Result<_>>()?;
-        self.mark = Mark { position: self.position, states };
+        self.mark = self.take_mark()?;
         Ok(())
     }
 
     fn rewind(&mut self) -> Result<()> {
-        self.position = self.mark.position;
-        if self.position == Tokens::ZERO {
-            self.context.clear();
-            return Ok(());
-        }
-        for sequence in 0..self.context.sequences() {
-            if let Some((part, state)) = self.mark.states.get(sequence as usize) {
-                self.context.restore(sequence, *part, state)?;
-            }
-            self.context.truncate(sequence, self.position)?;
-        }
-        Ok(())
+        self.checkpoint = Checkpoint::default();
+        let mark = std::mem::take(&mut self.mark);
+        let rewound = self.go_back(&mark);
+        self.mark = mark;
+        rewound
     }
 
     fn fill_fast(&mut self, seed: &[u32], depth: Tokens) -> Result<()> {
@@ -232,5 +263,49 @@ impl Engine for Llama {
 
     fn memory(&mut self) -> Result<Option<Memory>> {
         memory::account(&self.context, &self.settings, self.stored_weights).map(Some)
+    }
+
+    /// Position by position, so that one batch holds the last token of every sequence.
+    fn feed_prompt(&mut self, tokens: &[u32]) -> Result<()> {
+        self.require_cache()?;
+        let (sequences, end) =
+            (self.context.sequences(), self.position + Tokens(tokens.len() as u32));
+        for chunk in tokens.chunks(self.context.batch_size() / sequences as usize) {
+            let mut entries = chunk.iter().zip(self.position.0..).flat_map(|(&token, position)| {
+                (0..sequences).map(move |sequence| Entry {
+                    token,
+                    sequence,
+                    position: Tokens(position),
+                    wants_logits: position + 1 == end.0,
+                })
+            });
+            self.context.decode(&mut entries)?;
+            self.position += Tokens(chunk.len() as u32);
+        }
+        self.outputs.clone_from(&self.live);
+        Ok(())
+    }
+
+    fn step(&mut self, tokens: &[Option<u32>]) -> Result<()> {
+        let position = self.position;
+        let entries = tokens.iter().zip(0..).filter_map(|(token, sequence)| {
+            Some(Entry { token: (*token)?, sequence, position, wants_logits: true })
+        });
+        if self.context.decode(&mut entries.clone())? > 0 {
+            self.position += Tokens(1);
+            self.live = entries.map(|entry| entry.sequence).collect();
+            self.outputs.clone_from(&self.live);
+        }
+        Ok(())
+    }
+
+    fn logits_at(&mut self, index: usize) -> Result<&[f32]> {
+        let row = self.outputs.iter().position(|&output| output as usize == index);
+        row.and_then(|row| self.context.logits_from_end(self.outputs.len() - row))
+            .ok_or_else(|| Error::Check("llama.cpp gave no logits".into()))
+    }
+
+    fn speculative(&mut self) -> Option<&mut dyn Speculative> {
+        Some(self)
     }
 }

@@ -5,18 +5,22 @@ pub(super) mod vocabulary;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 
+use super::Config;
 use super::blueprint::{Blueprint, CONVERTIBLE, Part, Role};
 use super::local::{SYNTHETIC, StoredTensor};
 use super::{ModelFiles, Quant};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::native::gguf::{Header, Value};
+use crate::native::model::{self as native, Allocation};
 use crate::native::tensor::TensorType;
+use crate::native::vocabulary::Vocabulary;
 use crate::progress::Progress;
+use crate::record::{Format, LoadSettings};
 use vocabulary::Tokenizer;
 
 /// Values converted at once, unless one head is larger.
@@ -65,6 +69,43 @@ pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<O
     }
 }
 
+fn metadata(
+    source: &ModelFiles,
+    config: &Config,
+    blueprint: &Blueprint,
+    quant: Quant,
+) -> Result<Vec<(String, Value)>> {
+    let mut metadata = blueprint.metadata(quant);
+    let tokenizer = Tokenizer::read(source)?;
+    metadata.extend(tokenizer.metadata(config, blueprint.vocabulary)?);
+    // llama.cpp goes by the model's name for that.
+    if tokenizer.strips_like_phi3() {
+        metadata.push(("general.name".into(), Value::Text("phi3".into())));
+    }
+    if config.flag(SYNTHETIC) {
+        metadata.push((SYNTHETIC.into(), Value::Bool(true)));
+    }
+    Ok(metadata)
+}
+
+impl ModelFiles {
+    /// Without any weights. Safetensors' tokenizer goes through a GGUF that holds nothing else.
+    pub(crate) fn vocabulary(&self) -> Result<Vocabulary> {
+        let load = |shards: &[PathBuf]| {
+            let model =
+                native::Model::load(shards, &LoadSettings::cpu_only(), Allocation::VocabularyOnly)?;
+            Vocabulary::of(model.into())
+        };
+        if self.format == Format::Gguf {
+            return load(&self.weights);
+        }
+        let (config, file) = (self.config()?, files::temporary_in(&std::env::temp_dir())?);
+        let metadata = metadata(self, &config, &Blueprint::of(&config)?, Quant::F16)?;
+        Header::new(&metadata, &[])?.write(file.path(), |_, _| Ok(()))?;
+        load(&[file.path().to_owned()])
+    }
+}
+
 /// `quant` is F32, F16 or BF16.
 pub(super) fn convert(
     source: &ModelFiles,
@@ -80,16 +121,7 @@ pub(super) fn convert(
     }
     let blueprint = Blueprint::of(&config)?;
     let places = locate(&blueprint, source)?;
-    let mut metadata = blueprint.metadata(quant);
-    let tokenizer = Tokenizer::read(source)?;
-    metadata.extend(tokenizer.metadata(&config, blueprint.vocabulary)?);
-    // llama.cpp goes by the model's name for that.
-    if tokenizer.strips_like_phi3() {
-        metadata.push(("general.name".into(), Value::Text("phi3".into())));
-    }
-    if config.flag(SYNTHETIC) {
-        metadata.push((SYNTHETIC.into(), Value::Bool(true)));
-    }
+    let metadata = metadata(source, &config, &blueprint, quant)?;
     let kind = quant.float_type().expect("conversion keeps floats");
     let tensors: Vec<_> = blueprint.parts.iter().map(|part| part.stored_as(kind)).collect();
     let header = Header::new(&metadata, &tensors)?;

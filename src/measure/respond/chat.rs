@@ -1,0 +1,130 @@
+//! From a request to the text that the model is fed.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, Value};
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::record::{Request, Template};
+
+const NAME: &str = "chat template";
+/// Instructions. Real templates take some hundreds for one exchange.
+const FUEL: u64 = 10_000_000;
+
+/// A compiled template, set up as Hugging Face's `transformers` sets Jinja up.
+pub struct Chat {
+    /// Absent for a raw prompt.
+    environment: Option<Environment<'static>>,
+    bounds: (String, String),
+}
+
+fn broken(cause: minijinja::Error) -> Error {
+    Error::Unsupported(format!("the chat template fails: {cause}"))
+}
+
+fn invalid(message: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+    environment.add_function("strftime_now", |format: String| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+    });
+    // These tags mark the assistant's part for training, and render as their content.
+    let tags = regex::Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+        .expect("the pattern is valid");
+    let source = tags.replace_all(source, |tag: &regex::Captures| {
+        format!("{}{}{}", &tag[1], if tag[1].ends_with("end") { "if" } else { "if true" }, &tag[2])
+    });
+    // Jinja reads every kind of line end as a line feed.
+    environment.add_template_owned(NAME, crate::files::with_line_feeds(&source))?;
+    Ok(environment)
+}
+
+impl Chat {
+    /// `own` is the model's template, and `bounds` the texts of its first and last tokens.
+    pub fn new(template: &Template, own: Option<String>, bounds: (String, String)) -> Result<Self> {
+        let source = match template {
+            Template::None => None,
+            Template::Given(source) => Some(source.clone()),
+            Template::Own => Some(own.ok_or_else(|| {
+                Error::Unsupported(
+                    "the model has no chat template; give --chat-template FILE, or --raw".into(),
+                )
+            })?),
+        };
+        let environment = source.map(|source| compile(&source)).transpose().map_err(broken)?;
+        Ok(Self { environment, bounds })
+    }
+
+    pub fn render(&self, request: &Request) -> Result<String> {
+        let Some(environment) = &self.environment else { return Ok(request.prompt.clone()) };
+        let turns = [("system", request.system.as_ref()), ("user", Some(&request.prompt))];
+        let messages = turns
+            .iter()
+            .filter_map(|(role, text)| Some(json!({"role": role, "content": (*text)?})));
+        let mut context = json!({
+            "messages": Vec::from_iter(messages),
+            "add_generation_prompt": true,
+            "tools": null,
+            "documents": null,
+            "bos_token": self.bounds.0,
+            "eos_token": self.bounds.1,
+        });
+        if let Some(thinks) = request.thinking {
+            context["enable_thinking"] = thinks.into();
+        }
+        let template = environment.get_template(NAME).map_err(broken)?;
+        let text = template.render(Value::from(Serde(context))).map_err(broken)?;
+        // Such as a template's name in place of its source. Some templates edit what they keep.
+        if !request.prompt.split_whitespace().any(|word| text.contains(word)) {
+            return Err(Error::Unsupported("the chat template leaves the prompt out".into()));
+        }
+        Ok(text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(source: &str) -> Result<String> {
+        let request = Request {
+            system: Some(" Be brief. ".into()),
+            thinking: Some(false),
+            ..Request::new("{{ 1 < 2 }}")
+        };
+        Chat::new(&Template::Own, Some(source.into()), ("<s>".into(), "</s>".into()))?
+            .render(&request)
+    }
+
+    #[test]
+    fn blocks_methods_and_variables_behave_as_in_python() {
+        let source = "{{ bos_token }}\r\n  {% for turn in messages[::-1] %}\n\
+            {% generation %}{{ turn.role.upper() }}:{{ turn['content'].strip() }};{% endgeneration %}\n\
+            {% endfor %}\n{% if enable_thinking is false and tools is none %}quiet{% endif %}\n";
+        assert_eq!(render(source).unwrap(), "<s>\nUSER:{{ 1 < 2 }};SYSTEM:Be brief.;quiet");
+    }
+
+    #[test]
+    fn a_template_that_cannot_work_says_why() {
+        for (source, reason) in [
+            ("{% for %}", "syntax error"),
+            ("{{ raise_exception('no system role') }}", "no system role"),
+            ("chatml", "leaves the prompt out"),
+            (
+                "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+                "fuel",
+            ),
+        ] {
+            let error = render(source).unwrap_err().to_string();
+            assert!(error.contains(reason), "{error}");
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Requests that need no file.
+
+use crate::error::{Error, Result};
+use crate::record::{Request, Workload};
+
+const PROSE: &str = "Write a long, detailed story about a ferry pilot who must cross a river in \
+    thick fog on the night of a village wedding.";
+
+const CODE: &str = "Write a Python module that reads a CSV file of train departures, groups them \
+    by station, and prints each station's longest wait. Include type hints and unit tests.";
+
+const PASSAGE: &str = "The orchard lies on a slope above the river, where the frost drains away \
+    before it can harm the blossom. Its oldest trees were planted by a schoolteacher who wanted \
+    fruit for every month of the year. She kept a notebook in which she wrote down the first \
+    flower, the first wasp and the last apple of each season. Her grandchildren found the notebook \
+    behind a shelf of jars, and they have added a page every autumn since. The pages show that \
+    spring now arrives eleven days earlier than it did, and that the pears ripen before the plums \
+    are picked. Visitors may read a copy in the packing shed, where the cider press stands idle \
+    until October.";
+
+/// About 2,000 tokens, in which no two lines are alike.
+fn logbook() -> String {
+    const PLACES: [&str; 7] = ["pier", "lock", "bridge", "quarry", "mill", "weir", "boatyard"];
+    const CARGOES: [&str; 5] = ["timber", "gravel", "flour", "coal", "bricks"];
+    let entry = |day: usize| {
+        let (place, cargo, tons) = (PLACES[day % 7], CARGOES[day % 5], day * 37 % 89 + 10);
+        format!("On day {day} the barge reached the {place} and unloaded {tons} tons of {cargo}.\n")
+    };
+    (1..=90).map(entry).collect()
+}
+
+pub fn built_in(name: &str) -> Result<Workload> {
+    let prompt = match name {
+        "prose" => PROSE.to_owned(),
+        "code" => CODE.to_owned(),
+        "copy" => format!("Repeat the following text exactly, word for word.\n\n{PASSAGE}"),
+        "long" => format!("{}\nDescribe in detail how this barge spent its season.", logbook()),
+        _ => {
+            let known = "prose, code, copy and long";
+            return Err(Error::Usage(format!("there is no workload {name}, only {known}")));
+        }
+    };
+    Ok(Workload::new(name, Request::new(prompt)))
+}
