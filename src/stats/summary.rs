@@ -49,7 +49,7 @@ mod tests {
     fn four_values_give_the_hand_calculation() {
         let values = [4.0, 1.0, 9.0, 2.0];
         let Summary { mean, sd, min, median, max, .. } = Summary::of(&values).unwrap();
-        assert_eq!((mean, min, median, max), (4.0, 1.0, 3.0, 9.0));
+        assert_eq!((mean as f32, min, median, max), (4.0, 1.0, 3.0, 9.0));
         assert!((sd.unwrap() - (38f64 / 3.0).sqrt()).abs() < 1e-12);
         assert_eq!([50, 51, 99].map(|rank| percentile(&values, rank).unwrap()), [2.0, 4.0, 9.0]);
     }

@@ -9,14 +9,13 @@ const PROSE: &str = "Write a long, detailed story about a ferry pilot who must c
 const CODE: &str = "Write a Python module that reads a CSV file of train departures, groups them \
     by station, and prints each station's longest wait. Include type hints and unit tests.";
 
-const PASSAGE: &str = "The orchard lies on a slope above the river, where the frost drains away \
-    before it can harm the blossom. Its oldest trees were planted by a schoolteacher who wanted \
-    fruit for every month of the year. She kept a notebook in which she wrote down the first \
-    flower, the first wasp and the last apple of each season. Her grandchildren found the notebook \
-    behind a shelf of jars, and they have added a page every autumn since. The pages show that \
-    spring now arrives eleven days earlier than it did, and that the pears ripen before the plums \
-    are picked. Visitors may read a copy in the packing shed, where the cider press stands idle \
-    until October.";
+const LIST: &str = "\
+1. The orchard lies on a slope above the river, where the frost drains away before it can harm the blossom.
+2. Its oldest trees were planted by a schoolteacher who wanted fruit for every month of the year.
+3. She kept a notebook in which she wrote down the first flower, the first wasp and the last apple of each season.
+4. Her grandchildren found the notebook behind a shelf of jars, and they have added a page every autumn since.
+5. The pages show that spring now arrives eleven days earlier than it did, and that the pears ripen before the plums are picked.
+6. Visitors may read a copy in the packing shed, where the cider press stands idle until October.";
 
 /// About 2,000 tokens, in which no two lines are alike.
 fn logbook() -> String {
@@ -33,7 +32,7 @@ pub fn built_in(name: &str) -> Result<Workload> {
     let prompt = match name {
         "prose" => PROSE.to_owned(),
         "code" => CODE.to_owned(),
-        "copy" => format!("Repeat the following text exactly, word for word.\n\n{PASSAGE}"),
+        "copy" => format!("{LIST}\n\nRepeat the list above, word for word."),
         "long" => format!("{}\nDescribe in detail how this barge spent its season.", logbook()),
         _ => {
             let known = "prose, code, copy and long";

@@ -10,6 +10,8 @@ mod memory;
 #[cfg(target_os = "linux")]
 mod nvidia;
 mod rpc;
+mod run;
+mod speculation;
 mod stand_in;
 mod support;
 mod sweeps;
