@@ -104,7 +104,22 @@ pub(crate) fn temporary_in(folder: &Path) -> Result<tempfile::NamedTempFile> {
 }
 
 pub fn write_json(path: &Path, value: &impl Serialize, existing: Existing) -> Result<()> {
-    let file = stage_json(path, value)?;
+    write_text(path, &json_text(path, value)?, existing)
+}
+
+/// Fails now if writing would later.
+pub fn check_writable(path: &Path, existing: Existing) -> Result<()> {
+    if path.is_dir() {
+        return Err(Error::bad_file(path, "this is a folder"));
+    }
+    if existing == Existing::Keep && path.exists() {
+        return Err(already_exists(path));
+    }
+    temporary_in(folder_of(path)).map(drop)
+}
+
+pub fn write_text(path: &Path, text: &str, existing: Existing) -> Result<()> {
+    let file = stage(path, text)?;
     file.as_file().sync_all().cannot("write", path)?;
     persist(file.into_temp_path(), path, existing)
 }
@@ -115,14 +130,16 @@ pub(crate) fn write_json_lazily(
     value: &impl Serialize,
     existing: Existing,
 ) -> Result<()> {
-    persist(stage_json(path, value)?.into_temp_path(), path, existing)
+    persist(stage(path, &json_text(path, value)?)?.into_temp_path(), path, existing)
 }
 
-fn stage_json(path: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
-    let mut text = serde_json::to_vec_pretty(value).map_err(Into::into).cannot("write", path)?;
-    text.push(b'\n');
+fn json_text(path: &Path, value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value).map_err(Into::into).cannot("write", path)? + "\n")
+}
+
+fn stage(path: &Path, text: &str) -> Result<tempfile::NamedTempFile> {
     let mut file = temporary_in(folder_of(path))?;
-    file.write_all(&text).cannot("write", path)?;
+    file.write_all(text.as_bytes()).cannot("write", path)?;
     Ok(file)
 }
 

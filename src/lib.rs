@@ -31,6 +31,7 @@ pub mod worker;
 
 pub use error::{Error, Result};
 pub use measure::Rig;
+pub use measure::product::{Product, ProductRig};
 pub use model::{Model, Source, Store};
 pub use native::allocations::CountingAllocator;
 pub use progress::Progress;

@@ -67,7 +67,7 @@ struct Work {
     #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
     n_depth: Vec<Range<u32>>,
     /// How to reach a depth: auto, computed or fast
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = fill)]
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = lists::fill)]
     fill: One<Option<Fill>>,
     /// Passes for each row [default: until the interval is tight or the budget is spent]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000), overrides_with = "repetitions")]
@@ -84,14 +84,6 @@ struct Work {
     /// Time the very first samples too
     #[arg(long)]
     no_warmup: bool,
-}
-
-fn fill(text: &str) -> Result<One<Option<Fill>>, String> {
-    if text == "auto" {
-        Ok(One(None))
-    } else {
-        text.parse().map(|fill| One(Some(fill))).map_err(|known| format!("{known}, auto"))
-    }
 }
 
 impl Work {

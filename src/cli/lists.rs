@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use llm_dyno::record::{Switch, Test};
+use llm_dyno::record::{Fill, Switch, Test};
 use llm_dyno::study::MAX_ROWS;
 use llm_dyno::units::{Nanos, Tokens};
 
@@ -97,6 +97,14 @@ pub fn telemetry_interval(millis: u32) -> Option<Nanos> {
 /// One value that has parts of its own. clap would take a bare `Vec` for several values.
 #[derive(Clone, Debug)]
 pub struct One<T>(pub T);
+
+pub fn fill(text: &str) -> Result<One<Option<Fill>>, String> {
+    if text == "auto" {
+        Ok(One(None))
+    } else {
+        text.parse().map(|fill| One(Some(fill))).map_err(|known| format!("{known}, auto"))
+    }
+}
 
 pub fn cpu_mask(text: &str) -> Result<One<Vec<usize>>, String> {
     let digits = text.trim_start_matches("0x").chars().rev().map(|digit| digit.to_digit(16));

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use llm_dyno::model::manifest::Listing;
-use llm_dyno::record::Record;
+use llm_dyno::record::{Record, RecordFile};
 use llm_dyno::report::notes;
 use llm_dyno::study::{Case, Runner, check_row_count};
 use llm_dyno::worker::{Interrupt, Placement};
 use llm_dyno::{EngineKind, Model, Settings, Source};
 
+use super::Outcome;
 use super::grid::Grid;
 use super::models::ModelFlags;
 use super::output::say;
@@ -118,4 +119,13 @@ pub fn print_notes(record: &Record) {
     notes::notes(record).iter().for_each(|note| say("note", note));
     notes::warnings(record).iter().for_each(|warning| say("warning", warning));
     notes::errors(record).iter().for_each(|error| say("error", error));
+}
+
+/// What follows the results: notes, the record, and the exit code.
+pub fn conclude(record: &Record, mut file: RecordFile, runner: &Runner) -> Result<Outcome> {
+    print_notes(record);
+    file.save(record)?;
+    say("record", file.path().display());
+    runner.interrupt.check()?;
+    Ok(Outcome::failed_if(record.has_failures()))
 }

@@ -6,8 +6,8 @@ use llm_dyno::units::{Bytes, Tokens};
 
 use super::Outcome;
 use super::lists::{Range, values};
-use super::measuring::{Measuring, print_notes};
-use super::output::{Style, say};
+use super::measuring::{Measuring, conclude};
+use super::output::Style;
 
 /// Show what a context costs in memory, and what fits
 #[derive(clap::Args)]
@@ -33,16 +33,12 @@ pub struct Memory {
 impl Memory {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         let contexts: Vec<_> = values(&self.ctx_size).into_iter().map(Tokens).collect();
-        let mut file = RecordFile::create(&self.measuring.results)?;
+        let file = RecordFile::create(&self.measuring.results)?;
         let cases = self.measuring.cases(contexts.len().max(1))?;
         let study = MemoryStudy { contexts, budget: self.budget, resident: self.resident };
         let runner = self.measuring.runner()?;
         let record = study.run(&cases, &runner, words)?;
         self.style.print(|| report::memory::table(&record), &report::memory::rows(&record))?;
-        print_notes(&record);
-        file.save(&record)?;
-        say("record", file.path().display());
-        runner.interrupt.check()?;
-        Ok(Outcome::failed_if(record.has_failures()))
+        conclude(&record, file, &runner)
     }
 }

@@ -10,6 +10,7 @@ mod measuring;
 mod memory;
 mod models;
 mod output;
+mod profile;
 mod pull;
 mod quantize;
 mod request;
@@ -34,6 +35,7 @@ enum Command {
     Bench(Box<bench::Bench>),
     Run(Box<run::Run>),
     Memory(Box<memory::Memory>),
+    Profile(Box<profile::Profile>),
     Pull(pull::Pull),
     Quantize(quantize::Quantize),
     Synth(synth::Synth),
@@ -80,6 +82,7 @@ fn run() -> Result<Outcome> {
         Command::Bench(command) => command.run(&words),
         Command::Run(command) => command.run(&words),
         Command::Memory(command) => command.run(&words),
+        Command::Profile(command) => command.run(&words),
         Command::Pull(command) => command.run(),
         Command::Quantize(command) => command.run(),
         Command::Synth(command) => command.run(),

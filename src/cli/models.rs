@@ -82,6 +82,10 @@ pub struct Force {
 
 impl Force {
     pub fn output(&self, path: PathBuf) -> Output {
-        Output { path, existing: if self.force { Existing::Replace } else { Existing::Keep } }
+        Output { path, existing: self.existing() }
+    }
+
+    pub fn existing(&self) -> Existing {
+        if self.force { Existing::Replace } else { Existing::Keep }
     }
 }

@@ -7,7 +7,7 @@ use llm_dyno::study::{Case, RequestStudy};
 use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::{EngineKind, Progress, Source, report};
 
-use super::measuring::{Measuring, Preset, print_notes};
+use super::measuring::{Measuring, Preset, conclude};
 use super::output::{Style, say};
 use super::request::RequestFlags;
 use super::{Outcome, lists};
@@ -101,12 +101,15 @@ impl Run {
             let study = self.study(RequestStudy::new(Vec::new()))?;
             return Ok((study, self.measuring.cases_from(preset, 1)?));
         };
-        let config = RunConfig::read(path)?;
+        let mut config = RunConfig::read(path)?;
+        let has_own_model = self.measuring.models.sources(None)?.is_empty();
+        if !has_own_model {
+            config.forget_model();
+        }
         say("note", format!("unused in the config: {}", config.unused.join(", ")));
         let study = self.study(config.study.clone())?;
         preset.settings = config.settings.clone();
-        if !self.measuring.models.sources(None)?.is_empty() {
-            say("note", "the config's model manifest is unused, since another model was named");
+        if !has_own_model {
             return Ok((study, self.measuring.cases_from(preset, 1)?));
         }
         (preset.source, preset.manifest) = (Source::Path(config.model()?), Some(config.manifest));
@@ -136,10 +139,6 @@ impl Run {
         })?;
         drop(bar);
         self.style.print(|| report::run::text(&record), &report::run::rows(&record))?;
-        print_notes(&record);
-        file.save(&record)?;
-        say("record", file.path().display());
-        runner.interrupt.check()?;
-        Ok(Outcome::failed_if(record.has_failures()))
+        conclude(&record, file, &runner)
     }
 }

@@ -4,11 +4,17 @@ mod backends;
 mod candle;
 pub mod fake;
 mod llama;
+#[cfg(feature = "cupti")]
+mod timestamps;
+
+use std::ops::Range;
+use std::time::Instant;
 
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{
-    Drafting, Effective, EngineBuild, EngineKind, LoadSettings, Memory, Settings, Speculation, Test,
+    Drafting, Effective, EngineBuild, EngineKind, Listing, LoadSettings, Memory, Settings,
+    Speculation, Test,
 };
 use crate::units::Tokens;
 
@@ -83,6 +89,31 @@ pub trait Speculative: Engine {
     fn draft_by_heads(&mut self, last: u32) -> Result<Vec<u32>>;
 }
 
+/// Watches an engine's steps: from a call that starts, to the call after the step.
+pub trait Observer {
+    fn start_listing(&mut self) -> Result<()>;
+
+    /// `step` is the positions that were fed.
+    fn listing(&mut self, step: Range<Tokens>) -> Result<Listing>;
+
+    /// `expected` is the length of the listing.
+    fn start_timing(&mut self, expected: usize) -> Result<()>;
+
+    /// When each of the listed kernels but the last ended.
+    fn boundaries(&mut self) -> Result<Vec<Instant>>;
+}
+
+pub type Observed = (Box<dyn Engine>, Box<dyn Observer>);
+
+/// A CUDA device's own clock, where it does all the work and the build has it, or else `own`.
+fn observed(engine: impl Engine + 'static, own: impl Observer + 'static) -> Observed {
+    #[cfg(feature = "cupti")]
+    if engine.effective().working().all(|placed| placed.device.starts_with("CUDA")) {
+        return (Box::new(engine), Box::new(timestamps::DeviceObserver::new(Box::new(own))));
+    }
+    (Box::new(engine), Box::new(own))
+}
+
 fn lacks(feature: &str) -> Error {
     Error::Unsupported(format!("this engine has no {feature}"))
 }
@@ -112,6 +143,10 @@ pub trait Loader {
 
     /// `capacity` is in tokens per sequence.
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>>;
+
+    fn open_observed(&mut self, _settings: &Settings, _capacity: Tokens) -> Result<Observed> {
+        Err(lacks("kernels to observe"))
+    }
 
     fn vocabulary(&mut self) -> Result<Vocabulary> {
         Err(lacks("vocabulary"))
@@ -143,6 +178,7 @@ pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
 
 pub use crate::native::backend::{Device, devices};
 pub use crate::native::vocabulary::Vocabulary;
+pub(crate) use candle::product::Products as CandleProducts;
 
 /// Serves llama.cpp's RPC until the process ends. Without `devices`: every GPU, or else the CPU.
 pub fn serve_rpc(

@@ -3,6 +3,7 @@
 pub mod llama_bench;
 pub mod run_config;
 pub mod suite;
+pub mod traces;
 
 use std::path::Path;
 

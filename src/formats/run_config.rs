@@ -152,6 +152,15 @@ impl RunConfig {
         })
     }
 
+    /// Drops what holds only for the config's own model, whose tokenizer set the prompt's bounds.
+    pub fn forget_model(&mut self) {
+        self.unused.push("model_manifest".into());
+        for workload in &mut self.study.workloads {
+            let bounds = workload.acceptance.prompt_range.take();
+            self.unused.extend(bounds.map(|_| "the suite's bounds on prompt tokens".into()));
+        }
+    }
+
     /// Where its manifest says the model is.
     pub fn model(&self) -> Result<PathBuf> {
         #[derive(Deserialize)]

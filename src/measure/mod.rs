@@ -1,8 +1,11 @@
 //! The one timing loop, and real requests.
 
 mod input;
+pub mod probe;
+pub mod product;
 pub mod respond;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::engine::{self, Engine};
@@ -100,6 +103,10 @@ impl Rig {
         if count == Tokens::ZERO {
             return Ok(Duration::ZERO);
         }
+        self.span(phase, count).map(|span| span.end - span.start)
+    }
+
+    fn span(&mut self, phase: Phase, count: Tokens) -> Result<Range<Instant>> {
         let (start, sequences) = (self.engine.position()?, self.engine.capabilities().sequences);
         self.source.draw(&mut self.tokens, start, count, sequences);
         let per_call = match phase {
@@ -116,11 +123,11 @@ impl Rig {
             self.engine.feed(tokens)?;
             self.engine.synchronize()?;
         }
-        let time = clock.elapsed();
+        let span = clock..Instant::now();
 
         check_position(self.engine.as_ref(), start + count)?;
         check_finite(self.engine.logits()?)?;
-        Ok(time)
+        Ok(span)
     }
 
     /// Runs a test once from its depth, and returns the time of its prompt and generation alone.

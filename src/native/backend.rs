@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{c_string, log, owned, sys};
 use crate::error::{Error, Result};
-use crate::record::{Numa, Placed};
+use crate::record::{CPU, Numa, Placed};
 use crate::units::Bytes;
 
 pub(super) fn init() {
@@ -137,4 +137,15 @@ pub(super) fn init_numa(numa: Numa) {
     };
     // SAFETY: no preconditions beyond an initialized back end.
     INIT.call_once(|| unsafe { sys::llama_numa_init(strategy) });
+}
+
+/// Memory that the CPU can read counts as the CPU's.
+pub(super) fn device_of(buffer_type: sys::ggml_backend_buffer_type_t) -> String {
+    // SAFETY: buffer types and devices are never freed.
+    unsafe {
+        match sys::ggml_backend_buft_get_device(buffer_type) {
+            device if device.is_null() || sys::ggml_backend_buft_is_host(buffer_type) => CPU.into(),
+            device => owned(sys::ggml_backend_dev_name(device)),
+        }
+    }
 }

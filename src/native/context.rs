@@ -4,11 +4,12 @@ use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
 
+use super::graph::{self, Tap};
 use super::heads::Heads;
 use super::log::{self, Log};
 use super::model::Model;
 use super::tensor::TensorType;
-use super::{owned, sys};
+use super::{backend, sys};
 use crate::error::{Error, Result};
 use crate::record::{CPU, CacheType, Drafting, Settings, Speculation, Switch};
 use crate::units::{Bytes, Tokens};
@@ -52,6 +53,8 @@ pub struct Context {
     every_token_is_output: bool,
     creation_log: Log,
     heads: Option<Box<Heads>>,
+    /// llama.cpp keeps a pointer to it.
+    tap: Option<Rc<Tap>>,
 }
 
 /// The arrays of a `llama_batch`, allocated once.
@@ -149,6 +152,35 @@ impl Context {
         Ok(context)
     }
 
+    /// One whose graphs `tap` sees.
+    pub fn tapped(
+        model: Rc<Model>,
+        settings: &Settings,
+        capacity: Tokens,
+        tap: Rc<Tap>,
+    ) -> Result<Self> {
+        let mut context = Self::adjusted(model, settings, capacity, |params| {
+            params.cb_eval = Some(graph::on_node);
+            params.cb_eval_user_data = Rc::as_ptr(&tap).cast_mut().cast();
+        })?;
+        context.tap = Some(tap);
+        Ok(context)
+    }
+
+    /// Has the tap hear of each kernel's end. Only for a context that is all on the CPU.
+    pub fn tick(&mut self) {
+        if let Some(tap) = &self.tap {
+            // SAFETY: the tap outlives the context.
+            unsafe {
+                sys::llama_set_abort_callback(
+                    self.raw,
+                    Some(graph::on_tick),
+                    Rc::as_ptr(tap).cast_mut().cast(),
+                )
+            }
+        }
+    }
+
     pub(super) fn adjusted(
         model: Rc<Model>,
         settings: &Settings,
@@ -182,6 +214,7 @@ impl Context {
             every_token_is_output,
             creation_log,
             heads: None,
+            tap: None,
         };
         if context.model.allocation().has_weights() {
             context.pool = thread_pool(settings)?;
@@ -424,10 +457,7 @@ impl Context {
             // SAFETY: `list` is the vector below; buffer types and devices are never freed.
             unsafe {
                 let is_host = sys::ggml_backend_buft_is_host(buffer_type);
-                let device = match sys::ggml_backend_buft_get_device(buffer_type) {
-                    device if is_host || device.is_null() => CPU.to_owned(),
-                    device => owned(sys::ggml_backend_dev_name(device)),
-                };
+                let device = backend::device_of(buffer_type);
                 (*list.cast::<Vec<BufferUse>>()).push(BufferUse {
                     is_repacked: device == CPU && !is_host,
                     device,

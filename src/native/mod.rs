@@ -4,10 +4,15 @@
 pub mod allocations;
 pub mod backend;
 pub mod context;
+#[cfg(any(feature = "cupti", test))]
+pub mod cupti;
 pub mod gguf;
+pub mod graph;
 mod heads;
 pub mod log;
 pub mod model;
+pub mod peak;
+pub mod product;
 pub mod quantizer;
 pub mod rpc;
 pub mod system;

@@ -91,3 +91,19 @@ pub fn exit_now() -> ! {
     // SAFETY: no preconditions.
     unsafe { libc::_exit(0) }
 }
+
+/// Stops a child process where it is, spinning threads and all, or lets it go on.
+#[cfg(target_os = "linux")]
+pub fn set_stopped(child: &std::process::Child, is_stopped: bool) {
+    // SAFETY: takes plain numbers.
+    unsafe {
+        libc::kill(child.id() as i32, if is_stopped { libc::SIGSTOP } else { libc::SIGCONT })
+    };
+}
+
+/// Has the system end this process with its parent, even while it is stopped.
+#[cfg(target_os = "linux")]
+pub fn end_with_parent() {
+    // SAFETY: takes plain numbers.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+}

@@ -24,6 +24,11 @@ impl TensorType {
         Self(raw)
     }
 
+    #[cfg(any(feature = "cupti", test))]
+    pub(super) fn numbered(number: usize) -> Option<Self> {
+        (0..sys::GGML_TYPE_COUNT).nth(number).map(Self)
+    }
+
     pub(super) fn raw(self) -> sys::ggml_type {
         self.0
     }

@@ -1,7 +1,10 @@
 //! The stored result: raw samples, and everything needed to judge and repeat them.
 
+mod breakdown;
+mod choices;
 mod facts;
 mod machine;
+mod profile;
 mod redact;
 mod request;
 mod row;
@@ -15,10 +18,13 @@ use std::borrow::Cow;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use breakdown::{Breakdown, Total};
+pub use choices::*;
 pub use facts::*;
 #[cfg(target_os = "linux")]
 pub(crate) use machine::allowed_cpus;
 pub use machine::{HostMemory, Machine, default_threads};
+pub use profile::*;
 pub use redact::Redactor;
 pub use request::*;
 pub use row::*;
@@ -44,7 +50,7 @@ pub struct Record {
     pub builds: Vec<EngineBuild>,
     pub models: Vec<ModelInfo>,
     pub sampling: Option<Sampling>,
-    /// The rows of `bench`, or those that `series` refer to.
+    /// The rows of `bench`, or those that `series` and `profiles` refer to.
     pub rows: Vec<Row>,
     pub drift: Vec<DriftProbe>,
     /// The rows of `memory`.
@@ -56,6 +62,8 @@ pub struct Record {
     /// The runs of `run`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub series: Vec<Series>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub profiles: Vec<Profile>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,6 +128,7 @@ impl Record {
             telemetry: None,
             checks: Vec::new(),
             series: Vec::new(),
+            profiles: Vec::new(),
         }
     }
 

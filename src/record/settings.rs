@@ -4,77 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::ModelFacts;
+use super::{CacheType, EngineKind, Fill, Input, LoadMode, ModelFacts, Numa, SplitMode, Switch};
 use crate::error::Error;
 use crate::units::{Nanos, Tokens};
-
-/// An enum that has one spelling in flags, records and tables.
-macro_rules! choice {
-    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        pub enum $name {
-            $($(#[$note])* #[serde(rename = $text)] $variant),+
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self { $(Self::$variant => $text),+ })
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = String;
-
-            fn from_str(text: &str) -> Result<Self, String> {
-                match text.to_ascii_lowercase().as_str() {
-                    $($text => Ok(Self::$variant),)+
-                    _ => Err(format!("expected one of {}", [$($text),+].join(", "))),
-                }
-            }
-        }
-    };
-}
-
-choice!(EngineKind { Llama = "llama", Candle = "candle" });
-choice!(Format { Gguf = "gguf", Safetensors = "safetensors" });
-choice!(Outcome { Ok = "ok", Failed = "failed", Skipped = "skipped" });
-choice!(Speculation { None = "none", Ngram = "ngram", Draft = "draft", Mtp = "mtp" });
-choice!(FinishReason { Stop = "stop", Length = "length" });
-choice!(Switch { On = "on", Off = "off", Auto = "auto" });
-choice!(SplitMode { None = "none", Layer = "layer", Row = "row", Tensor = "tensor" });
-choice!(Numa { Distribute = "distribute", Isolate = "isolate", Numactl = "numactl" });
-choice!(LoadMode {
-    Auto = "auto",
-    None = "none",
-    Mmap = "mmap",
-    Mlock = "mlock",
-    MmapMlock = "mmap+mlock",
-    DirectIo = "dio",
-});
-choice!(CacheType {
-    F32 = "f32",
-    F16 = "f16",
-    Bf16 = "bf16",
-    Q8_0 = "q8_0",
-    Q4_0 = "q4_0",
-    Q4_1 = "q4_1",
-    Q5_0 = "q5_0",
-    Q5_1 = "q5_1",
-    Iq4Nl = "iq4_nl",
-});
-choice!(
-    /// How a cache is brought to a depth.
-    Fill {
-        Computed = "computed",
-        /// A few computed rows, repeated.
-        Fast = "fast",
-    }
-);
-choice!(
-    /// The tokens that are fed.
-    Input { Random = "random", Text = "text" }
-);
 
 /// Settings that shape the loaded weights. All of them are llama.cpp's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -40,12 +40,12 @@ impl RecordFile {
         Ok((Self { path: path.to_owned(), claim, synced: Instant::now() }, record))
     }
 
-    /// The unfinished records in `folder`, newest first.
+    /// The unfinished sweeps in `folder`, newest first.
     pub fn unfinished(folder: &Path) -> Result<impl Iterator<Item = (PathBuf, Record)>> {
         let paths = files::list(folder)?.into_iter().rev();
         let records =
             paths.filter_map(|path| Record::read(&path).ok().map(|record| (path, record)));
-        Ok(records.filter(|(_, record)| !record.is_finished()))
+        Ok(records.filter(|(_, record)| record.sampling.is_some() && !record.is_finished()))
     }
 
     pub fn path(&self) -> &Path {

@@ -16,6 +16,15 @@ pub enum Activity {
     Decode,
 }
 
+impl From<super::Phase> for Activity {
+    fn from(phase: super::Phase) -> Self {
+        match phase {
+            super::Phase::Prefill => Self::Prefill,
+            super::Phase::Decode => Self::Decode,
+        }
+    }
+}
+
 /// Levels are as at the end of the interval; times, counts and energy are what it added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {

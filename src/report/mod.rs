@@ -5,6 +5,7 @@ pub mod machine;
 pub mod memory;
 pub mod models;
 pub mod notes;
+pub mod profile;
 pub mod run;
 mod table;
 

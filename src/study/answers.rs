@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use rand::seq::SliceRandom;
 use serde::de::DeserializeOwned;
 
+use super::hosts::Hosts;
 use super::requests::Job;
 use super::watch::Watch;
 use super::{Runner, failure};
@@ -15,7 +16,7 @@ use crate::record::{
 };
 use crate::telemetry::Clock;
 use crate::units::{Nanos, Tokens};
-use crate::worker::{Host, Request};
+use crate::worker::Request;
 
 const TURN: Nanos = Nanos::from_millis(60);
 
@@ -28,8 +29,10 @@ pub(super) struct Panel<'a> {
     pub runner: &'a Runner,
     pub watch: &'a Watch,
     pub clock: Clock,
-    pub host: &'a mut Option<Host>,
-    /// Of each responder, once all are open.
+    /// With one seat.
+    pub hosts: Hosts<'a>,
+    pub is_open: bool,
+    /// Of each responder, once all have been open.
     pub effective: Vec<Effective>,
 }
 
@@ -53,26 +56,20 @@ impl Attempt {
 }
 
 impl Panel<'_> {
-    fn host(&mut self) -> Result<&mut Host> {
-        let case = self.job.case;
-        Ok(match &mut *self.host {
-            Some(host) => host,
-            vacant => vacant.insert(self.runner.start(&case.model, case.settings.engine)?),
-        })
-    }
-
     fn ask<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
-        self.host()?.ask(request)
+        let reply = self.hosts.ask(0, self.watch, request);
+        if self.hosts.is_vacant(0) {
+            self.is_open = false;
+        }
+        reply
     }
 
     fn announce(&mut self, attempt: &Attempt, activity: Activity) -> Result<()> {
-        let process = self.host()?.process_id();
-        self.watch.enter(attempt.row, activity, process, self.effective.get(attempt.rig));
-        Ok(())
+        self.hosts.announce(0, self.watch, attempt.row, activity, self.effective.get(attempt.rig))
     }
 
     fn open(&mut self, first: &Attempt) -> Result<()> {
-        if self.host.take_if(|host| host.is_lost()).is_none() && !self.effective.is_empty() {
+        if self.is_open {
             return Ok(());
         }
         self.announce(first, Activity::Load)?;
@@ -83,15 +80,8 @@ impl Panel<'_> {
         for (rig, assignment) in order {
             opened.insert(rig, self.ask(Request::Assign { rig, assignment: assignment.into() })?);
         }
-        self.effective = opened.into_values().collect();
+        (self.effective, self.is_open) = (opened.into_values().collect(), true);
         Ok(())
-    }
-
-    pub fn close(&mut self) {
-        for rig in 0..self.assignments.len() {
-            // A host that cannot do this is gone, and its responders with it.
-            let _ = self.host.as_mut().map(|host| host.ask::<()>(Request::Close { rig }));
-        }
     }
 
     /// Adds a run to each mode's series. Returns false if the model cannot be loaded.

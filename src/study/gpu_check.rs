@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
-use super::{Case, Runner, Sweep};
+use super::{Case, ProfileStudy, Runner, Sweep};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::measure::Rig;
 use crate::model::{self, Model, Output, Quant, Source, Store, Synthetic};
 use crate::record::{
-    Check, EngineKind, Fill, Format, Outcome, Phase, Record, Row, Sampling, Settings, Test,
+    Breakdown, Check, EngineKind, Fill, Format, Method, Outcome, Phase, Record, Role, Row,
+    Sampling, Settings, Test,
 };
 use crate::telemetry::{Conditions, Energy};
 use crate::units::{Bytes, Nanos, Tokens};
@@ -68,6 +69,10 @@ impl GpuCheck {
                 format!("{engine}: our clock against the device's"),
                 attempt(clock(case)),
             ));
+            checks.push(check(
+                format!("{engine}: kernels against the step"),
+                attempt(kernel_sum(case, runner)),
+            ));
             if engine == EngineKind::Llama {
                 checks.push(check(
                     format!("{engine}: fast fill against computed"),
@@ -120,6 +125,30 @@ impl GpuCheck {
         }
         Ok(Ok((is_neutral, evidence.join(", "))))
     }
+}
+
+/// The parts of a step add up by construction; a wrong clock shows as time before or after the kernels.
+fn kernel_sum(case: &Case, runner: &Runner) -> Result<Finding> {
+    let study = ProfileStudy { budget: Nanos::from_millis(2000), ..ProfileStudy::default() };
+    let record = study.run(std::slice::from_ref(case), runner, &[])?;
+    let Some(profile) = record.profiles.first().and_then(|it| Breakdown::of(&record, it)) else {
+        return Ok(Ok((false, record.rows[0].error().unwrap_or("it did not run").to_owned())));
+    };
+    let all = profile.total().time_ns / profile.step_ns;
+    if profile.profile.listing.method != Method::DeviceTimestamps {
+        return Ok(Err(format!(
+            "it takes `--features cupti`; waiting for each node sums to {:.0}%",
+            100.0 * all
+        )));
+    }
+    let busy = profile.kernels().filter(|(kernel, _)| kernel.role != Role::Outside);
+    let busy = busy.map(|(_, time)| time).sum::<f64>() / profile.step_ns;
+    let evidence = format!(
+        "kernels take {:.0}% of an unobserved step, and {:.0}% with the gaps",
+        100.0 * busy,
+        100.0 * all
+    );
+    Ok(Ok(((0.2..=1.03).contains(&busy) && (0.97..=1.25).contains(&all), evidence)))
 }
 
 fn placement(row: &Row) -> (bool, String) {

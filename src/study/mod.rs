@@ -2,10 +2,12 @@
 
 mod answers;
 mod gpu_check;
+mod hosts;
 mod inventory;
 mod lanes;
 mod memory;
 mod pace;
+mod profile;
 mod requests;
 mod survey;
 mod sweep;
@@ -17,6 +19,7 @@ mod workloads;
 pub use gpu_check::GpuCheck;
 pub use inventory::Inventory;
 pub use memory::MemoryStudy;
+pub use profile::ProfileStudy;
 pub use requests::RequestStudy;
 pub use sweep::{Event, Sweep};
 pub use workloads::built_in;

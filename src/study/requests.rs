@@ -1,6 +1,7 @@
 //! Real requests, on each model and set-up in turn.
 
 use super::answers::Panel;
+use super::hosts::Hosts;
 use super::survey::Surveyor;
 use super::validation::Examiner;
 use super::watch::Watch;
@@ -163,7 +164,6 @@ impl RequestStudy {
         let watch = Watch::start(&mut record, self.telemetry, clock, runner);
 
         for (jobs, model) in jobs.chunks(self.workloads.len()).zip(indices) {
-            let mut host = None;
             for job in jobs {
                 let first = record.series.len();
                 record.series.extend(self.series(job, first, draft_model));
@@ -182,7 +182,8 @@ impl RequestStudy {
                     runner,
                     watch: &watch,
                     clock,
-                    host: &mut host,
+                    hosts: Hosts::apart([(runner, &job.case.model, job.settings.engine)]),
+                    is_open: false,
                     effective: Vec::new(),
                 };
                 match self.repeat(&mut panel, &mut record, observer) {
@@ -235,7 +236,6 @@ impl RequestStudy {
                 break;
             }
         }
-        panel.close();
         Ok(())
     }
 }

@@ -2,13 +2,62 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Runner;
+use super::lanes::{self, Lane};
+use super::{Runner, failure};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend::Device;
-use crate::record::{CPU, EngineKind, HostMemory, Memory, Settings, Test};
+use crate::record::{CPU, EngineKind, HostMemory, Memory, Row, Settings, Test};
 use crate::units::{Bytes, Tokens};
 use crate::worker::{Host, Request};
+
+/// Checks every model and row, notes each row's memory, and groups the lanes by what fits together.
+pub fn plan(
+    rows: &mut [Row],
+    mut lanes: Vec<Lane>,
+    models: &[Model],
+    runner: &Runner,
+) -> Result<Vec<Vec<Lane>>> {
+    let mut subjects: Vec<_> =
+        lanes.iter().map(|lane| (lane.model, lane.settings.engine)).collect();
+    subjects.sort_by_key(|&(model, engine)| (model, engine as u8));
+    subjects.dedup();
+
+    let (mut room, mut refusals) = (Room::default(), Vec::new());
+    for (model, engine) in subjects {
+        let mut surveyor = Surveyor::new(runner, &models[model], engine)?;
+        for lane in
+            lanes.iter_mut().filter(|lane| (lane.model, lane.settings.engine) == (model, engine))
+        {
+            let placed = surveyor.place(&lane.settings, lane.capacity(rows).unwrap_or_default());
+            let mut here = Room::default();
+            for &row in &lane.rows {
+                let forecast = placed
+                    .as_ref()
+                    .map_err(|error| Error::Engine(error.to_string()))
+                    .and_then(|settings| {
+                        rows[row].memory = surveyor.forecast(settings, rows[row].test)?;
+                        if here.0.is_empty() {
+                            here = surveyor.room()?;
+                        }
+                        rows[row].memory.iter().try_for_each(|memory| here.admit(memory))
+                    });
+                if let Err(error) = forecast {
+                    runner.interrupt.check()?;
+                    rows[row].status = failure(&error, &lane.settings)?;
+                    refusals.extend(matches!(error, Error::Unsupported(_)).then_some(error));
+                }
+            }
+            room.0.extend(here.0);
+            lane.settings = placed.unwrap_or_else(|_| lane.settings.clone());
+        }
+    }
+    // Then it is the request that is at fault, not a case.
+    if refusals.len() == rows.len() {
+        return Err(refusals.swap_remove(0));
+    }
+    Ok(lanes::waves(lanes, rows, models, &room))
+}
 
 /// Asks one engine about one model, in a host that is replaced if it dies.
 pub struct Surveyor<'a> {

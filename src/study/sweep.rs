@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
-use super::lanes::{self, Lane};
-use super::survey::{Room, Surveyor};
+use super::lanes::Lane;
+use super::survey;
 use super::turns::Wave;
 use super::watch::Watch;
 use super::{Case, Runner, begin, check_row_count, failure};
@@ -65,6 +65,9 @@ impl Sweep {
 
     /// The sweep that a record describes, from the start. `models` are the record's, in its order.
     pub fn of_record(record: &Record, models: Vec<Model>) -> Result<Self> {
+        if record.sampling.is_none() {
+            return Err(Error::Usage("only a record of `bench` can be resumed".into()));
+        }
         check_row_count(record.rows.len())?;
         if record.rows.iter().any(|row| !row.settings.load.rpc.is_empty()) {
             return Err(Error::Usage(
@@ -128,48 +131,8 @@ impl Sweep {
 
     fn survey(&mut self, runner: &Runner) -> Result<Vec<Vec<Lane>>> {
         let rows = &mut self.record.rows;
-        let mut lanes = Lane::group(rows, &self.settings);
-        let mut subjects: Vec<_> =
-            lanes.iter().map(|lane| (lane.model, lane.settings.engine)).collect();
-        subjects.sort_by_key(|&(model, engine)| (model, engine as u8));
-        subjects.dedup();
-
-        let (mut room, mut refusals) = (Room::default(), Vec::new());
-        for (model, engine) in subjects {
-            let mut surveyor = Surveyor::new(runner, &self.models[model], engine)?;
-            for lane in lanes
-                .iter_mut()
-                .filter(|lane| (lane.model, lane.settings.engine) == (model, engine))
-            {
-                let placed =
-                    surveyor.place(&lane.settings, lane.capacity(rows).unwrap_or_default());
-                let mut here = Room::default();
-                for &row in &lane.rows {
-                    let forecast = placed
-                        .as_ref()
-                        .map_err(|error| Error::Engine(error.to_string()))
-                        .and_then(|settings| {
-                            rows[row].memory = surveyor.forecast(settings, rows[row].test)?;
-                            if here.0.is_empty() {
-                                here = surveyor.room()?;
-                            }
-                            rows[row].memory.iter().try_for_each(|memory| here.admit(memory))
-                        });
-                    if let Err(error) = forecast {
-                        runner.interrupt.check()?;
-                        rows[row].status = failure(&error, &lane.settings)?;
-                        refusals.extend(matches!(error, Error::Unsupported(_)).then_some(error));
-                    }
-                }
-                room.0.extend(here.0);
-                lane.settings = placed.unwrap_or_else(|_| lane.settings.clone());
-            }
-        }
-        // Then it is the request that is at fault, not a case.
-        if refusals.len() == rows.len() {
-            return Err(refusals.swap_remove(0));
-        }
-        Ok(lanes::waves(lanes, rows, &self.models, &room))
+        let lanes = Lane::group(rows, &self.settings);
+        survey::plan(rows, lanes, &self.models, runner)
     }
 
     /// Measures the unfinished rows. After an error, the record holds what there is.

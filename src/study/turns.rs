@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
+use super::hosts::Hosts;
 use super::lanes::Lane;
 use super::pace::{self, Pace, Step};
 use super::sweep::{Event, Session};
@@ -16,16 +17,11 @@ use crate::worker::{Host, Request};
 
 /// How long a row keeps its turn, unless one sample takes longer.
 const TURN: Duration = Duration::from_millis(250);
-/// An engine's threads spin for a while after their work, and would slow the next engine's.
-const SPIN_DOWN: Duration = Duration::from_millis(15);
-
 const QUICK_REWIND: Duration = Duration::from_millis(2);
 
 /// A lane while its wave runs.
 struct Seat {
     lane: Lane,
-    /// The first seat of the wave that shares its host.
-    host: usize,
     rig: Option<OpenRig>,
 }
 
@@ -46,25 +42,16 @@ struct Player {
 pub struct Wave<'a, 'b> {
     session: &'a mut Session<'b>,
     seats: Vec<Seat>,
-    hosts: Vec<Option<Host>>,
-    last_host: Option<usize>,
+    hosts: Hosts<'b>,
 }
 
 impl<'a, 'b> Wave<'a, 'b> {
     /// `inherited` is a host that already has the first lane's weights.
     pub fn new(session: &'a mut Session<'b>, lanes: Vec<Lane>, inherited: Option<Host>) -> Self {
-        let firsts: Vec<_> = lanes
-            .iter()
-            .filter_map(|lane| lanes.iter().position(|other| other.shares_host_with(lane)))
-            .collect();
-        let mut hosts = Vec::from_iter(lanes.iter().map(|_| None));
-        hosts[0] = inherited;
-        let seats = lanes
-            .into_iter()
-            .zip(firsts)
-            .map(|(lane, host)| Seat { lane, host, rig: None })
-            .collect();
-        Self { session, seats, hosts, last_host: None }
+        let mut hosts = Hosts::shared(session.runner, session.models, &lanes);
+        hosts.replace(0, inherited);
+        let seats = lanes.into_iter().map(|lane| Seat { lane, rig: None }).collect();
+        Self { session, seats, hosts }
     }
 
     /// Returns the last lane's host, for the next wave to inherit.
@@ -88,7 +75,7 @@ impl<'a, 'b> Wave<'a, 'b> {
             }
         }
         (0..self.seats.len()).for_each(|seat| self.close(seat));
-        Ok(self.seats.last().and_then(|seat| self.hosts[seat.host].take()))
+        Ok(self.hosts.replace(self.seats.len() - 1, None))
     }
 
     fn take_turns(&mut self, mut players: Vec<Player>) -> Result<()> {
@@ -134,28 +121,9 @@ impl<'a, 'b> Wave<'a, 'b> {
         }
     }
 
-    /// The seat's host, started if need be, once the last one's threads are at rest.
-    fn host(&mut self, seat: usize) -> Result<&mut Host> {
-        let Seat { lane, host: number, .. } = &self.seats[seat];
-        if self.last_host.replace(*number).is_some_and(|last| last != *number) {
-            self.session.watch.rest();
-            std::thread::sleep(SPIN_DOWN);
-        }
-        Ok(match &mut self.hosts[*number] {
-            Some(host) => host,
-            vacant => vacant.insert(
-                self.session
-                    .runner
-                    .start(&self.session.models[lane.model], lane.settings.engine)?,
-            ),
-        })
-    }
-
-    /// Says what the following readings belong to.
     fn announce(&mut self, seat: usize, row: usize, activity: Activity) -> Result<()> {
-        let process = self.host(seat)?.process_id();
-        self.session.watch.enter(row, activity, process, self.effective(seat));
-        Ok(())
+        let effective = self.seats[seat].rig.as_ref().map(|rig| &rig.effective);
+        self.hosts.announce(seat, &self.session.watch, row, activity, effective)
     }
 
     fn effective(&self, seat: usize) -> Option<&Effective> {
@@ -163,15 +131,11 @@ impl<'a, 'b> Wave<'a, 'b> {
     }
 
     fn ask<T: DeserializeOwned>(&mut self, seat: usize, request: Request) -> Result<T> {
-        let number = self.seats[seat].host;
-        let host = self.host(seat)?;
-        let reply = host.ask(request);
-        if host.is_lost() {
-            self.hosts[number] = None;
-            self.seats
-                .iter_mut()
-                .filter(|seat| seat.host == number)
-                .for_each(|seat| seat.rig = None);
+        let reply = self.hosts.ask(seat, &self.session.watch, request);
+        if self.hosts.is_vacant(seat) {
+            let lost =
+                self.seats.iter_mut().enumerate().filter(|(it, _)| self.hosts.share_one(seat, *it));
+            lost.for_each(|(_, seat)| seat.rig = None);
         }
         reply
     }

@@ -1,5 +1,6 @@
 //! The conditions of a measurement: sampling them, summing them up, and judging them.
 
+pub mod ceiling;
 mod conditions;
 #[cfg(feature = "cuda")]
 pub mod cuda;

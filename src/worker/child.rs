@@ -28,6 +28,7 @@ pub struct Worker {
     replies: Receiver<String>,
     /// Gives the last lines of stderr. Taken when the process has ended.
     last_words: Option<JoinHandle<VecDeque<String>>>,
+    is_stopped: bool,
 }
 
 fn lines(source: impl io::Read) -> impl Iterator<Item = String> {
@@ -72,7 +73,8 @@ impl Worker {
             }
             last
         });
-        let mut worker = Self { process, requests, replies, last_words: Some(last_words) };
+        let mut worker =
+            Self { process, requests, replies, last_words: Some(last_words), is_stopped: false };
         worker.exchange(hello, interrupt)?;
         Ok(worker)
     }
@@ -85,7 +87,21 @@ impl Worker {
         self.last_words.is_none()
     }
 
+    /// Until the next exchange.
+    #[cfg(target_os = "linux")]
+    pub fn suspend(&mut self) {
+        // The id of a process that has been waited for may be another's by now.
+        if !self.has_ended() {
+            system::set_stopped(&self.process, true);
+            self.is_stopped = true;
+        }
+    }
+
     pub fn exchange(&mut self, request: &impl Serialize, interrupt: &Interrupt) -> Result<Value> {
+        if std::mem::take(&mut self.is_stopped) {
+            #[cfg(target_os = "linux")]
+            system::set_stopped(&self.process, false);
+        }
         let line =
             serde_json::to_string(request).map_err(|cause| Error::Usage(cause.to_string()))?;
         // A dead worker shows below, with its reason.
@@ -135,6 +151,8 @@ impl Drop for Worker {
 
 /// Is a worker until stdin closes, which it does however the parent ends.
 pub fn serve() -> ! {
+    #[cfg(target_os = "linux")]
+    system::end_with_parent();
     let (sender, requests) = mpsc::channel();
     thread::spawn(move || {
         let _ = lines(io::stdin()).try_for_each(|line| sender.send(line));

@@ -21,6 +21,9 @@ use crate::model::Model;
 use crate::record::EngineKind;
 use crate::units::Nanos;
 
+/// An engine's threads spin for a while after their work, and would slow the next engine's.
+const SPIN_DOWN: Duration = Duration::from_millis(15);
+
 /// Makes the loader for a model and an engine.
 pub type LoaderFactory = Rc<dyn Fn(&Model, EngineKind) -> Box<dyn Loader>>;
 
@@ -108,6 +111,15 @@ impl Host {
         };
         serde_json::from_value(reply?)
             .map_err(|cause| Error::Engine(format!("the worker's reply makes no sense: {cause}")))
+    }
+
+    /// Returns once it leaves the CPUs to others, which lasts until it is asked again.
+    pub fn suspend(&mut self) {
+        match &mut self.place {
+            #[cfg(target_os = "linux")]
+            Place::Child(worker) => worker.suspend(),
+            _ => std::thread::sleep(SPIN_DOWN),
+        }
     }
 
     pub fn process_id(&self) -> u32 {

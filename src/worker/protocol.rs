@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::measure::probe::Step;
 use crate::measure::respond::Assignment;
 use crate::model::Model;
 use crate::record::{self, EngineKind, Fill, Input, Phase, Settings, Speculation, Test};
@@ -49,6 +50,12 @@ pub enum Request {
     Resident,
     /// Gives `()`.
     Close { rig: usize },
+    /// Opens a probe under a rig's number, and gives `Effective`.
+    OpenProbe { rig: usize, settings: Settings, input: Input, step: Step },
+    /// Gives `(Listing, Fill)`.
+    List { rig: usize },
+    /// Gives `Burst`.
+    Burst { rig: usize },
     /// Gives `Prompt`.
     Preflight { request: record::Request, modes: Vec<Speculation>, draft_model: Option<Box<Model>> },
     /// Opens a responder under a rig's number, and gives `Effective`.

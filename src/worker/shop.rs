@@ -8,6 +8,7 @@ use super::Request;
 use crate::engine::Loader;
 use crate::error::{Error, Result};
 use crate::measure::Rig;
+use crate::measure::probe::Probe;
 use crate::measure::respond::{self, Responder};
 use crate::native::{allocations, backend, system};
 use crate::record::Phase;
@@ -16,6 +17,7 @@ use crate::units::Nanos;
 pub struct Shop {
     rigs: HashMap<usize, Rig>,
     responders: HashMap<usize, Responder>,
+    probes: HashMap<usize, Probe>,
     loader: Box<dyn Loader>,
 }
 
@@ -25,7 +27,7 @@ fn opened<T>(all: &mut HashMap<usize, T>, number: usize) -> Result<&mut T> {
 
 impl Shop {
     pub fn new(loader: Box<dyn Loader>) -> Self {
-        Self { rigs: HashMap::new(), responders: HashMap::new(), loader }
+        Self { rigs: HashMap::new(), responders: HashMap::new(), probes: HashMap::new(), loader }
     }
 
     fn rig(&mut self, number: usize) -> Result<&mut Rig> {
@@ -59,8 +61,21 @@ impl Shop {
             }
             Request::Resident => json!(system::peak_resident()),
             Request::Close { rig } => {
-                json!(drop((self.rigs.remove(&rig), self.responders.remove(&rig))))
+                json!(drop((
+                    self.rigs.remove(&rig),
+                    self.responders.remove(&rig),
+                    self.probes.remove(&rig)
+                )))
             }
+            Request::OpenProbe { rig, settings, input, step } => {
+                let (engine, observer) =
+                    self.loader.open_observed(&settings, step.extent().context())?;
+                let effective = json!(engine.effective());
+                self.probes.insert(rig, Probe::new(Rig::new(engine, input)?, observer, step));
+                effective
+            }
+            Request::List { rig } => json!(opened(&mut self.probes, rig)?.list()?),
+            Request::Burst { rig } => json!(opened(&mut self.probes, rig)?.burst()?),
             Request::Preflight { request, modes, draft_model } => {
                 json!(respond::preflight(
                     self.loader.as_mut(),

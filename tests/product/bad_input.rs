@@ -114,5 +114,5 @@ fn only_a_sweep_can_be_resumed() {
     sandbox.run("memory -m m.gguf").exits(0);
     sandbox
         .run(&format!("bench --resume {}", sandbox.files("results")[0].display()))
-        .refuses(&["nothing to measure"]);
+        .refuses(&["only a record of `bench`"]);
 }

@@ -9,6 +9,7 @@ mod making;
 mod memory;
 #[cfg(target_os = "linux")]
 mod nvidia;
+mod profile;
 mod rpc;
 mod run;
 mod speculation;

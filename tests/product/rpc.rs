@@ -137,3 +137,14 @@ fn the_gpu_check_runs_on_a_node_and_skips_what_it_cannot_read() {
     assert_eq!(ran.column("status")[..3], ["ok", "skipped", "skipped"], "{ran:?}");
     assert!(ran.column("evidence").pop().unwrap().as_str().unwrap().contains("decode rate"));
 }
+
+#[test]
+fn a_profile_over_nodes_waits_for_each_node_and_names_its_device() {
+    let (sandbox, _nodes, flags) = two_nodes();
+    let profile =
+        sandbox.run(&format!("profile {flags} --budget 0 --by device -o json")).exits(0).json();
+    assert_eq!((&profile["method"], &profile["max_tok_s"]), (&json!("synchronized"), &Value::Null));
+    let devices =
+        Vec::from_iter(crate::profile::kernels(&profile).filter_map(|it| it["device"].as_str()));
+    assert!(devices.contains(&"RPC0") && devices.contains(&"RPC1"), "{devices:?}");
+}

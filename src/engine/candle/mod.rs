@@ -2,6 +2,8 @@
 
 mod device;
 mod families;
+mod observer;
+pub mod product;
 mod running;
 
 use std::fs::File;
@@ -11,7 +13,7 @@ use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device};
 use serde_json::json;
 
-use super::{Engine, Loader, Vocabulary};
+use super::{Engine, Loader, Observed, Vocabulary};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{Config, Model};
 use crate::native::gguf::Header;
@@ -292,6 +294,20 @@ impl Loader for CandleLoader {
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(self.start(settings, capacity)?))
+    }
+
+    fn open_observed(&mut self, settings: &Settings, capacity: Tokens) -> Result<Observed> {
+        let spans = observer::Spans::default();
+        let engine = spans.around(|| self.start(settings, capacity))?;
+        spans.wait_for(&engine.device);
+        let observer = observer::SpanObserver::new(spans, self.model.files.matrices()?, &engine)?;
+        Ok(super::observed(engine, observer))
+    }
+}
+
+impl CandleLoader {
+    fn start(&self, settings: &Settings, capacity: Tokens) -> Result<running::Candle> {
         let limits = self.limits(&settings.load)?;
         refuse_unsupported(settings, limits, capacity)?;
         use_threads(settings.n_threads)?;
@@ -313,7 +329,7 @@ impl Loader for CandleLoader {
         };
         // Only main memory can be counted.
         let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());
-        Ok(Box::new(running::Candle::new(
+        Ok(running::Candle::new(
             network?,
             device,
             self.model.files.clone(),
@@ -321,6 +337,6 @@ impl Loader for CandleLoader {
             settings,
             effective,
             weights,
-        )))
+        ))
     }
 }

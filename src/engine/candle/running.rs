@@ -23,7 +23,7 @@ pub struct Candle {
     /// Snapshots, for a model that has them.
     empty: Option<Box<dyn Network>>,
     mark: Option<(Box<dyn Network>, Tokens)>,
-    device: Device,
+    pub(super) device: Device,
     files: ModelFiles,
     limits: Limits,
     effective: Effective,
@@ -37,7 +37,7 @@ pub struct Candle {
     weights: Option<Bytes>,
 }
 
-fn failed(error: candle_core::Error) -> Error {
+pub(super) fn failed(error: candle_core::Error) -> Error {
     Error::Engine(reason(error))
 }
 

@@ -1,17 +1,20 @@
 //! llama.cpp.
 
+mod kernels;
 mod memory;
+mod observer;
 mod running;
 mod speculation;
 mod state;
 
 use std::rc::Rc;
 
-use super::{Engine, Loader, Speculative, Vocabulary, backends};
+use super::{Engine, Loader, Observed, Speculative, Vocabulary, backends};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend;
 use crate::native::context::Context;
+use crate::native::graph::Tap;
 use crate::native::model::{self as native, Allocation};
 use crate::record::{
     Drafting, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Speculation, Test,
@@ -74,17 +77,12 @@ impl LlamaLoader {
         &mut self,
         settings: &Settings,
         capacity: Tokens,
-        drafting: Drafting,
+        allocation: Allocation,
+        context: impl FnOnce(Rc<native::Model>, &Settings, Tokens) -> Result<Context>,
     ) -> Result<running::Llama> {
         crate::native::system::set_priority(settings.scheduling.priority)?;
         let settings = Settings { load: self.place(settings, capacity)?, ..settings.clone() };
-        let allocation = if drafting.mode == Speculation::Mtp {
-            Allocation::WithHeads
-        } else {
-            Allocation::Real
-        };
-        let weights = self.weights_for(&settings, allocation)?;
-        let context = Context::speculative(weights, &settings, capacity, drafting)?;
+        let context = context(self.weights_for(&settings, allocation)?, &settings, capacity)?;
         Ok(running::Llama::new(context, settings, self.model.info.facts.weight_bytes()))
     }
 
@@ -148,7 +146,20 @@ impl Loader for LlamaLoader {
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {
-        Ok(Box::new(self.start(settings, capacity, Drafting::new(Speculation::None, None))?))
+        Ok(Box::new(self.start(settings, capacity, Allocation::Real, Context::new)?))
+    }
+
+    fn open_observed(&mut self, settings: &Settings, capacity: Tokens) -> Result<Observed> {
+        let tap = Rc::new(Tap::default());
+        let mut engine =
+            self.start(settings, capacity, Allocation::Real, |weights, settings, capacity| {
+                Context::tapped(weights, settings, capacity, tap.clone())
+            })?;
+        let is_cpu_only = engine.effective().is_cpu_only();
+        if is_cpu_only {
+            engine.context.tick();
+        }
+        Ok(super::observed(engine, observer::GraphObserver { tap, is_cpu_only }))
     }
 
     fn vocabulary(&mut self) -> Result<Vocabulary> {
@@ -169,6 +180,18 @@ impl Loader for LlamaLoader {
         capacity: Tokens,
         drafting: Drafting,
     ) -> Result<Box<dyn Speculative>> {
-        Ok(Box::new(self.start(settings, capacity, drafting)?))
+        let allocation = if drafting.mode == Speculation::Mtp {
+            Allocation::WithHeads
+        } else {
+            Allocation::Real
+        };
+        Ok(Box::new(self.start(
+            settings,
+            capacity,
+            allocation,
+            |weights, settings, capacity| {
+                Context::speculative(weights, settings, capacity, drafting)
+            },
+        )?))
     }
 }

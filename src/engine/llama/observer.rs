@@ -1,0 +1,56 @@
+//! Times llama.cpp's kernels through its own callbacks.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::kernels::kernels;
+use crate::engine::Observer;
+use crate::error::{Error, Result};
+use crate::native::graph::{Tap, Watching};
+use crate::record::{Kernel, Listing, Method};
+use crate::units::Tokens;
+
+pub struct GraphObserver {
+    pub tap: Rc<Tap>,
+    /// Only the CPU ticks after each kernel.
+    pub is_cpu_only: bool,
+}
+
+impl Observer for GraphObserver {
+    fn start_listing(&mut self) -> Result<()> {
+        self.tap.start(Watching::Nodes, 0);
+        Ok(())
+    }
+
+    fn listing(&mut self, _: Range<Tokens>) -> Result<Listing> {
+        let seen = self.tap.stop();
+        let computed = seen.nodes.iter().filter(|node| node.is_computed).count();
+        // Fusion can be turned off from the environment.
+        let listed = kernels(&seen.nodes, self.is_cpu_only && seen.ticks < computed);
+        let bytes = listed.iter().filter_map(|(kernel, _)| kernel.work).map(|it| it.bytes).sum();
+        if !self.is_cpu_only {
+            let kernels = Kernel::with_gaps(listed.into_iter().map(|(kernel, _)| kernel));
+            return Ok(Listing { method: Method::Synchronized, kernels, bytes });
+        }
+        if listed.len() != seen.ticks {
+            let (listed, ticks) = (listed.len(), seen.ticks);
+            return Err(Error::Check(format!("{listed} kernels are listed, and {ticks} ran")));
+        }
+        let all = listed.into_iter().flat_map(|(kernel, starts_graph)| {
+            starts_graph.then(|| Kernel::outside(Kernel::BEFORE)).into_iter().chain([kernel])
+        });
+        let kernels = all.chain([Kernel::outside(Kernel::AFTER)]).collect();
+        Ok(Listing { method: Method::Ticks, kernels, bytes })
+    }
+
+    fn start_timing(&mut self, expected: usize) -> Result<()> {
+        self.tap
+            .start(if self.is_cpu_only { Watching::Ticks } else { Watching::EachNode }, expected);
+        Ok(())
+    }
+
+    fn boundaries(&mut self) -> Result<Vec<Instant>> {
+        Ok(self.tap.stop().stamps)
+    }
+}
