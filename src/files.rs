@@ -41,13 +41,13 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
-pub(crate) fn with_line_feeds(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
+pub fn with_line_feeds(text: String) -> String {
+    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
 /// Text for a model, without what an editor decides: line ends, and blanks around and after lines.
 pub fn read_prose(path: &Path) -> Result<String> {
-    let text = with_line_feeds(&read_text(path)?);
+    let text = with_line_feeds(read_text(path)?);
     let lines = Vec::from_iter(text.lines().map(str::trim_end));
     Ok(lines.join("\n").trim_matches('\n').to_owned())
 }

@@ -39,7 +39,7 @@ impl Progress {
     }
 
     /// A step that is worth a line in a log too. Its length may be unknown.
-    pub(crate) fn step(self, label: String, total: Option<Bytes>) -> ProgressBar {
+    pub fn step(self, label: String, total: Option<Bytes>) -> ProgressBar {
         if !std::io::stderr().is_terminal() {
             self.note(&label);
         }

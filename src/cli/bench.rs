@@ -2,16 +2,16 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
+use llm_dyno::Progress;
 use llm_dyno::formats::{Fields, llama_bench};
-use llm_dyno::record::{Fill, Record, RecordFile, Sampling, Status};
+use llm_dyno::record::{Record, RecordFile, Sampling, Status};
 use llm_dyno::report::{self, Table};
-use llm_dyno::study::{Event, Inventory, Sweep, check_row_count};
+use llm_dyno::study::{Event, Inventory, Sweep};
 use llm_dyno::units::Nanos;
-use llm_dyno::{Progress, Test};
 
-use super::lists::{self, One, Range, values};
 use super::measuring::{Measuring, nvml_library, print_notes};
-use super::{Outcome, output};
+use super::tests::Tests;
+use super::{Outcome, lists, output, spelling};
 
 /// Time prefill and decode. Takes llama-bench's flags
 #[derive(clap::Args)]
@@ -52,23 +52,9 @@ pub struct Bench {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Tests")]
 struct Work {
-    /// Prompt lengths; 0 skips prefill
-    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
-    n_prompt: Vec<Range<u32>>,
-    /// Tokens to generate; 0 skips decode
-    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
-    n_gen: Vec<Range<u32>>,
-    /// A prompt and then a generation, as one test
-    #[arg(long, value_name = "PP,TG", value_parser = lists::prompt_and_generation)]
-    pg: Vec<Test>,
-    /// Tokens already in the cache
-    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
-    n_depth: Vec<Range<u32>>,
-    /// How to reach a depth: auto, computed or fast
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = lists::fill)]
-    fill: One<Option<Fill>>,
+    #[command(flatten)]
+    tests: Tests,
     /// Passes for each row [default: until the interval is tight or the budget is spent]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000), overrides_with = "repetitions")]
     repetitions: Option<u32>,
@@ -87,29 +73,13 @@ struct Work {
 }
 
 impl Work {
-    fn tests(&self) -> Result<Vec<Test>> {
-        let prompts = values(&self.n_prompt).into_iter().map(Test::prefill);
-        let shapes = prompts
-            .chain(values(&self.n_gen).into_iter().map(Test::decode))
-            .chain(self.pg.iter().copied());
-        let (shapes, depths) =
-            (Vec::from_iter(shapes.filter(|test| test.length().0 > 0)), values(&self.n_depth));
-        check_row_count(shapes.len().saturating_mul(depths.len()))?;
-        let tests: Vec<_> = depths
-            .iter()
-            .flat_map(|&depth| shapes.iter().map(move |test| test.at_depth(depth)))
-            .collect();
-        tests.iter().try_for_each(Test::validate)?;
-        Ok(tests)
-    }
-
     fn sampling(&self) -> Sampling {
-        let Self { repetitions, budget, delay, no_warmup, fill: One(fill), .. } = *self;
+        let Self { repetitions, budget, delay, no_warmup, .. } = *self;
         Sampling {
             repetitions,
             budget_ns: budget,
             warm_up: !no_warmup,
-            fill,
+            fill: self.tests.fill(),
             delay_ns: delay.unwrap_or_default(),
             telemetry_ns: lists::telemetry_interval(self.telemetry),
         }
@@ -158,8 +128,7 @@ fn names_no_cases(words: &[String]) -> bool {
         "--offline",
         "--hf-token",
     ];
-    let flags = words.iter().filter(|word| word.starts_with('-'));
-    flags.filter_map(|flag| flag.split('=').next()).all(|flag| OTHERS.contains(&flag))
+    spelling::uses_only(words, &OTHERS)
 }
 
 impl Bench {
@@ -196,7 +165,7 @@ impl Bench {
     }
 
     fn sweep(&self, words: &[String]) -> Result<Sweep> {
-        let tests = self.work.tests()?;
+        let tests = self.work.tests.all()?;
         Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
     }
 

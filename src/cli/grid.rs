@@ -108,12 +108,13 @@ pub struct Grid {
     rpc: Vec<String>,
 }
 
-struct Product(Vec<Settings>);
+/// The settings so far, and the longest list that is applied.
+struct Product(Vec<Settings>, usize);
 
 impl Product {
     /// Varies one setting faster than those before it. No values leave its default.
     fn vary<T: Clone>(&mut self, values: &[T], set: impl Fn(&mut Settings, T)) -> Result<()> {
-        if values.is_empty() {
+        if !(1..=self.1).contains(&values.len()) {
             return Ok(());
         }
         check_row_count(self.0.len().saturating_mul(values.len()))?;
@@ -132,11 +133,20 @@ impl Product {
 impl Grid {
     /// In llama-bench's order.
     pub fn settings(&self, base: Settings) -> Result<Vec<Settings>> {
+        self.product(base, usize::MAX)
+    }
+
+    /// With only the flags that have one value.
+    pub fn without_lists(&self, base: Settings) -> Result<Settings> {
+        Ok(self.product(base, 1)?.swap_remove(0))
+    }
+
+    fn product(&self, base: Settings, longest: usize) -> Result<Vec<Settings>> {
         let mut base = Settings { input: self.input, ..base };
         base.scheduling.priority = self.prio.unwrap_or_default();
         base.load.numa = self.numa;
         base.load.rpc.clone_from(&self.rpc);
-        let mut all = Product(vec![base]);
+        let mut all = Product(vec![base], longest);
         all.vary(&values(&self.fit_target), |s, margin| s.load.fit_target = margin)?;
         all.vary(&values(&self.fit_ctx), |s, size| s.load.fit_min_ctx = Tokens(size))?;
         all.vary(&values(&self.n_gpu_layers), |s, layers| s.load.n_gpu_layers = layers)?;

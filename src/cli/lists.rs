@@ -90,6 +90,12 @@ pub fn seconds(text: &str) -> Result<Nanos, String> {
     duration.map(Into::into).ok_or("expected a number of seconds".into())
 }
 
+/// `3%` or `3`, as a share.
+pub fn percentage(text: &str) -> Result<f64, String> {
+    let percent = text.trim_end_matches('%').parse().ok().filter(|it| (0.0..100.0).contains(it));
+    percent.map(|percent: f64| percent / 100.0).ok_or("expected a percentage, such as 3%".into())
+}
+
 pub fn telemetry_interval(millis: u32) -> Option<Nanos> {
     (millis > 0).then(|| Nanos::from_millis(millis.into()))
 }

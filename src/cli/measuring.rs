@@ -32,7 +32,7 @@ pub struct Measuring {
     #[arg(long, value_name = "FILE")]
     manifest: Vec<PathBuf>,
     #[command(flatten)]
-    grid: Grid,
+    pub grid: Grid,
 }
 
 /// What holds where the flags are silent.

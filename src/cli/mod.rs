@@ -1,6 +1,7 @@
 //! The command line: parse, call, print.
 
 mod bench;
+mod compare;
 mod devices;
 mod gpu_check;
 mod grid;
@@ -18,6 +19,8 @@ mod run;
 mod serve_rpc;
 mod spelling;
 mod synth;
+mod tests;
+mod tune;
 mod verify;
 
 use std::process::ExitCode;
@@ -36,6 +39,8 @@ enum Command {
     Run(Box<run::Run>),
     Memory(Box<memory::Memory>),
     Profile(Box<profile::Profile>),
+    Compare(Box<compare::Compare>),
+    Tune(Box<tune::Tune>),
     Pull(pull::Pull),
     Quantize(quantize::Quantize),
     Synth(synth::Synth),
@@ -83,6 +88,8 @@ fn run() -> Result<Outcome> {
         Command::Run(command) => command.run(&words),
         Command::Memory(command) => command.run(&words),
         Command::Profile(command) => command.run(&words),
+        Command::Compare(command) => command.run(&words),
+        Command::Tune(command) => command.run(&words),
         Command::Pull(command) => command.run(),
         Command::Quantize(command) => command.run(),
         Command::Synth(command) => command.run(),

@@ -27,7 +27,11 @@ impl Style {
         table: impl FnOnce() -> T,
         value: &impl Serialize,
     ) -> Result<()> {
-        print(&if self.output == Kind::Json { json(value)? } else { table().to_string() })
+        print(&if self.is_json() { json(value)? } else { table().to_string() })
+    }
+
+    pub fn is_json(&self) -> bool {
+        self.output == Kind::Json
     }
 
     pub fn print_made(&self, made: &Made) -> Result<()> {

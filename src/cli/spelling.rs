@@ -54,3 +54,9 @@ pub fn document(command: clap::Command) -> clap::Command {
         })
     })
 }
+
+/// Whether a normalized command has no flags but these.
+pub fn uses_only(words: &[String], allowed: &[&str]) -> bool {
+    let flags = words.iter().filter(|word| word.starts_with('-'));
+    flags.filter_map(|flag| flag.split('=').next()).all(|flag| allowed.contains(&flag))
+}

@@ -70,6 +70,20 @@ pub trait Engine {
         Err(lacks("logits for each sequence"))
     }
 
+    /// Feeds one sequence, and hands over the logits of each token from the `first` on.
+    fn score(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        each: &mut dyn FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let (head, rest) = tokens.split_at(first + 1);
+        [head].into_iter().chain(rest.chunks(1)).try_for_each(|part| {
+            self.feed(part)?;
+            each(self.logits()?)
+        })
+    }
+
     fn speculative(&mut self) -> Option<&mut dyn Speculative> {
         None
     }
@@ -176,7 +190,7 @@ pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
     }
 }
 
-pub use crate::native::backend::{Device, devices};
+pub use crate::native::backend::{Device, devices, has_gpu};
 pub use crate::native::vocabulary::Vocabulary;
 pub(crate) use candle::product::Products as CandleProducts;
 

@@ -42,7 +42,7 @@ fn identity(record: &Record, row: &Row) -> Value {
     let description =
         description.unwrap_or_else(|| format!("{} {}", facts.architecture, facts.quant));
     json!({
-        "build_commit": record.build_of(row.settings.engine).map(|build| &build.version),
+        "build_commit": record.build_for(row).map(|build| &build.version),
         "build_number": null,
         "cpu_info": record.machine.cpu,
         "gpu_info": effective.map(|effective| Vec::from_iter(effective.gpus().filter_map(|gpu| gpu.description.as_deref())).join(", ")),
@@ -54,7 +54,7 @@ fn identity(record: &Record, row: &Row) -> Value {
     })
 }
 
-fn cpu_mask(cpus: &[usize]) -> String {
+pub(super) fn cpu_mask(cpus: &[usize]) -> String {
     let digits = cpus.iter().max().map_or(1, |last| last / 4 + 1);
     let digit = |place: usize| {
         cpus.iter().filter(|&&cpu| cpu / 4 == place).fold(0, |digit, cpu| digit | 1 << (cpu % 4))

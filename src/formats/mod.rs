@@ -1,7 +1,9 @@
 //! Other tools' result formats.
 
+pub mod flags;
 pub mod llama_bench;
 pub mod run_config;
+pub mod saved;
 pub mod suite;
 pub mod traces;
 

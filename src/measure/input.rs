@@ -9,7 +9,7 @@ use crate::record::Input;
 use crate::units::Tokens;
 
 /// Prose, dialogue, code and arithmetic, so that a router meets the mix that it would in use.
-const TEXT: &str = include_str!("input.txt");
+pub const TEXT: &str = include_str!("input.txt");
 
 pub struct TokenSource {
     rng: SmallRng,

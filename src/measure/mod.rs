@@ -3,7 +3,9 @@
 mod input;
 pub mod probe;
 pub mod product;
+pub mod quality;
 pub mod respond;
+pub mod slice;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -13,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{Fill, Input, Memory, Phase, Settings, Test};
 use crate::units::Tokens;
+pub use input::TEXT;
 use input::TokenSource;
 
 /// The tokens that a fast fill computes.

@@ -37,6 +37,20 @@ impl Vocabulary {
         Ok(tokens)
     }
 
+    /// A part of a plain text, which is its start or begins with a space.
+    pub fn encode_plain(&self, text: &str, is_start: bool) -> Vec<u32> {
+        let vocabulary = self.0.safe().vocab();
+        // SentencePiece puts a space before whatever it is given.
+        let adds_space = vocabulary
+            .tokenize(b"a", false, false)
+            .first()
+            .is_some_and(|&it| self.spelling(it).starts_with(' '));
+        let text = text.strip_prefix(' ').filter(|_| adds_space && !is_start).unwrap_or(text);
+        let tokens =
+            vocabulary.tokenize(text.as_bytes(), false, false).into_iter().map(|it| it.0 as u32);
+        self.0.first_token().filter(|_| is_start).into_iter().chain(tokens).collect()
+    }
+
     /// Appends the token's bytes, which may be part of a character.
     pub fn decode(&self, token: u32, text: &mut Vec<u8>) {
         assert!(token < self.size(), "llama.cpp has no token {token}");

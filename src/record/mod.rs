@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod choices;
+mod comparison;
 mod facts;
 mod machine;
 mod profile;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use breakdown::{Breakdown, Total};
 pub use choices::*;
+pub use comparison::*;
 pub use facts::*;
 #[cfg(target_os = "linux")]
 pub(crate) use machine::allowed_cpus;
@@ -50,7 +52,7 @@ pub struct Record {
     pub builds: Vec<EngineBuild>,
     pub models: Vec<ModelInfo>,
     pub sampling: Option<Sampling>,
-    /// The rows of `bench`, or those that `series` and `profiles` refer to.
+    /// The rows of `bench`, or those that the results of another command refer to.
     pub rows: Vec<Row>,
     pub drift: Vec<DriftProbe>,
     /// The rows of `memory`.
@@ -64,6 +66,10 @@ pub struct Record {
     pub series: Vec<Series>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub profiles: Vec<Profile>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<Comparison>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tunings: Vec<Tuning>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -129,6 +135,8 @@ impl Record {
             checks: Vec::new(),
             series: Vec::new(),
             profiles: Vec::new(),
+            comparison: None,
+            tunings: Vec::new(),
         }
     }
 
@@ -153,8 +161,8 @@ impl Record {
         Cow::Owned(public)
     }
 
-    pub fn build_of(&self, engine: EngineKind) -> Option<&EngineBuild> {
-        self.builds.iter().find(|build| build.engine == engine)
+    pub fn build_for<'a>(&'a self, row: &'a Row) -> Option<&'a EngineBuild> {
+        row.build.iter().chain(&self.builds).find(|build| build.engine == row.settings.engine)
     }
 
     /// The rate of a probe over that of the row it repeats.

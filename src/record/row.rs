@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Effective, Fill, Input, Memory, Reading, Redactor, Settings, Test};
+use super::{Effective, EngineBuild, Fill, Input, Memory, Reading, Redactor, Settings, Test};
 use crate::stats::{self, Margin};
 use crate::units::{Nanos, Rate, Tokens};
 
@@ -44,6 +44,9 @@ pub struct Row {
     pub settings: Settings,
     pub test: Test,
     pub status: Status,
+    /// Set where another binary ran it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<EngineBuild>,
     pub started: Option<Timestamp>,
     pub effective: Option<Effective>,
     pub input: Option<Input>,
@@ -82,6 +85,7 @@ impl Row {
             settings,
             test,
             status: Status::Pending,
+            build: None,
             started: None,
             effective: None,
             input: None,
@@ -131,6 +135,12 @@ impl Row {
         let spans = samples.into_iter().map(|sample| (sample.tokens, sample.time_ns));
         let (tokens, time) = spans.reduce(|sum, span| (sum.0 + span.0, sum.1 + span.1))?;
         Some(Rate::of(tokens, self.settings.n_parallel, time))
+    }
+
+    /// Of a round's slices, each of which is one sample, or a prompt and its generation.
+    pub(crate) fn slice_rates<'a>(&'a self, round: &'a Pass) -> impl Iterator<Item = f64> + 'a {
+        let samples = 1 + usize::from(self.test.n_prompt.min(self.test.n_gen) > Tokens::ZERO);
+        round.chunks(samples).filter_map(|slice| Some(self.rate_of(slice)?.0))
     }
 
     /// The rate of one phase, or of whole passes.

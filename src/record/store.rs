@@ -105,17 +105,20 @@ impl Drop for Claim {
 
 impl Record {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&files::read_text(path)?, path)
+    }
+
+    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Stamp {
             format: String,
             version: u32,
         }
-        let text = files::read_text(path)?;
-        let stamp = serde_json::from_str::<Stamp>(&text).ok();
+        let stamp = serde_json::from_str::<Stamp>(text).ok();
         let version = stamp.filter(|stamp| stamp.format == FORMAT).map(|stamp| stamp.version);
         let record: Self = match version {
             None => Err("not an llm-dyno record".to_owned()),
-            Some(VERSION) => serde_json::from_str(&text).map_err(|cause| cause.to_string()),
+            Some(VERSION) => serde_json::from_str(text).map_err(|cause| cause.to_string()),
             Some(other) => Err(format!("record version {other} needs a newer llm-dyno")),
         }
         .map_err(|problem| Error::bad_file(path, problem))?;
@@ -126,9 +129,15 @@ impl Record {
         if highest.is_some_and(|model| model >= record.models.len()) {
             return Err(Error::bad_file(path, "a row refers to a model that the record lacks"));
         }
-        let mut runs = record.series.iter().flat_map(|series| &series.runs);
-        if runs.any(|run| run.row >= record.rows.len()) {
-            return Err(Error::bad_file(path, "a run refers to a row that the record lacks"));
+        let runs = record.series.iter().flat_map(|series| &series.runs).map(|run| run.row);
+        let variants =
+            record.comparison.iter().flat_map(|it| &it.variants).flat_map(|it| it.rows.clone());
+        let tuned = record
+            .tunings
+            .iter()
+            .flat_map(|it| it.candidates.iter().map(|it| it.row).chain([it.defaults]));
+        if runs.chain(variants).chain(tuned).any(|row| row >= record.rows.len()) {
+            return Err(Error::bad_file(path, "a result refers to a row that the record lacks"));
         }
         Ok(record)
     }

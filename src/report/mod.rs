@@ -1,6 +1,7 @@
 //! Pure functions from results to text.
 
 pub mod bench;
+pub mod compare;
 pub mod machine;
 pub mod memory;
 pub mod models;
@@ -8,6 +9,7 @@ pub mod notes;
 pub mod profile;
 pub mod run;
 mod table;
+pub mod tune;
 
 pub use table::{Table, plain};
 

@@ -58,7 +58,7 @@ fn about_row(record: &Record, row: &Row) -> Vec<String> {
         facts.trained_context.filter(is_passed).map(|trained| format!("{name} was trained on {trained} tokens; deeper rows time work whose output would be of no use")),
         (effective.and_then(|effective| effective.ignored_window).filter(is_passed))
             .map(|window| format!("{engine} ignores the sliding window of {name} when it decodes, and reads past {window} tokens")),
-        (row.timed_tokens().filter(|&timed| timed < row.test.length()))
+        (row.timed_tokens().filter(|&timed| record.sampling.is_some() && timed < row.test.length()))
             .map(|_| "deep generations timed only their first tokens, whose rate is within 1% of the whole's; -r times them all".to_owned()),
         (row.settings.load.n_gpu_layers > 0 && effective.is_some_and(|effective| effective.gpu_layers() == 0))
             .then(|| format!("-ngl was given, but {engine} put every layer on the CPU")),

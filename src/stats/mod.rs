@@ -4,7 +4,7 @@ mod ratio;
 mod summary;
 
 pub use ratio::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
-pub use summary::{Summary, median, percentile};
+pub use summary::{Summary, median, percentile, trimmed_mean};
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;

@@ -1,12 +1,12 @@
 //! The ratio of two rates, its interval, and the one verdict rule.
 
-use serde::Serialize;
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use serde::{Deserialize, Serialize};
+use statrs::distribution::{ContinuousCDF, Normal, StudentsT};
 
-use super::{deviation, mean};
+use super::{Margin, deviation, mean};
 
 /// The chance that an interval misses the truth.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Risk(pub f64);
 
 impl Risk {
@@ -45,7 +45,11 @@ pub struct Ratio {
 pub const DEFAULT_MARGIN: f64 = 0.02;
 
 fn quantile(freedom: f64, Risk(risk): Risk) -> Option<f64> {
-    Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - risk / 2.0))
+    let level = 1.0 - risk / 2.0;
+    if freedom.is_infinite() {
+        return Some(Normal::standard().inverse_cdf(level));
+    }
+    Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(level))
 }
 
 impl Ratio {
@@ -59,6 +63,33 @@ impl Ratio {
         let count = logs.len() as f64;
         let radius = || Some(quantile(count - 1.0, risk)? * deviation(logs)? / count.sqrt());
         Some(Self::of_logarithms(mean(logs)?, radius()))
+    }
+
+    /// As `of_pairs`, but it may be looked at after every pair: the chance that it ever misses is
+    /// `risk`. This is the confidence sequence of Wang and Ramdas for the t-test (arXiv:2310.03722).
+    pub fn at_any_time(logs: &[f64], Risk(risk): Risk) -> Option<Self> {
+        /// The prior's precision. This one is narrowest from ten to thirty pairs.
+        const PRECISION: f64 = 0.25;
+        let (count, weight) = (logs.len() as f64, logs.len() as f64 + PRECISION);
+        let threshold = (risk * risk * PRECISION / weight).powf(count.recip());
+        let room = threshold * weight - PRECISION;
+        let variance = deviation(logs).map(|it| it * it * (count - 1.0) / count);
+        let radius = variance
+            .filter(|_| room > 0.0)
+            .map(|it| (it * weight * (1.0 - threshold) / room).sqrt());
+        Some(Self::of_logarithms(mean(logs)?, radius))
+    }
+
+    /// From two separate means, each with its 95% margin.
+    pub fn of_estimates(
+        ours: (f64, Option<Margin>),
+        baseline: (f64, Option<Margin>),
+        risk: Risk,
+    ) -> Self {
+        let widening =
+            || Some(quantile(f64::INFINITY, risk)? / quantile(f64::INFINITY, Risk::USUAL)?);
+        let radius = || Some(ours.1?.0.hypot(baseline.1?.0) * widening()?);
+        Self::of_logarithms((ours.0 / baseline.0).ln(), radius())
     }
 
     pub fn verdict(&self, margin: f64) -> Verdict {
@@ -75,6 +106,12 @@ impl Ratio {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+    use rand_distr::StandardNormal;
+
+    use super::super::simulation::Noise;
+    use super::super::trimmed_mean;
     use super::*;
 
     #[test]
@@ -84,6 +121,62 @@ mod tests {
         let (low, _) = ratio.interval.unwrap();
         assert!((low.ln() - (0.1 - 4.303 * 0.01 / 3f64.sqrt())).abs() < 1e-5);
         assert_eq!(Ratio::of_pairs(&[0.1], Risk::USUAL).unwrap().interval, None);
+    }
+
+    /// The verdict that a race of up to 40 rounds ends with, when B's true rate is `truth` times A's.
+    fn race(rng: &mut StdRng, noise: &mut Noise, truth: f64, offset: f64, risk: Risk) -> Verdict {
+        let (mut rounds, mut drift) = (Vec::new(), 0.0);
+        for _ in 0..40 {
+            // One process in twenty is far slower than its like.
+            let mut process = || {
+                offset * rng.sample::<f64, _>(StandardNormal)
+                    + if rng.random_bool(0.05) { 3.0 * offset } else { 0.0 }
+            };
+            let offsets = [process(), process() - truth.ln()];
+            let burst = rng.random_range(0..60)..rng.random_range(0..24);
+            let cycle = |cycle: usize| {
+                let (mut times, first) = ([0.0; 2], rng.random_range(0..2));
+                for (turn, side) in [first, 1 - first].into_iter().enumerate() {
+                    drift += 0.002 * rng.sample::<f64, _>(StandardNormal) + 0.0005;
+                    let is_hit = burst.contains(&(2 * cycle + turn));
+                    times[side] =
+                        offsets[side] + drift + noise.slowdown().ln() + f64::from(u8::from(is_hit));
+                }
+                times[0] - times[1]
+            };
+            rounds.extend(trimmed_mean(&Vec::from_iter((0..8).map(cycle))));
+            match Ratio::at_any_time(&rounds, risk).unwrap().verdict(DEFAULT_MARGIN) {
+                Verdict::Inconclusive => {}
+                known => return known,
+            }
+        }
+        Verdict::Inconclusive
+    }
+
+    #[test]
+    fn looking_after_every_round_raises_few_false_alarms_and_finds_real_changes() {
+        const TRIALS: usize = 4000;
+        let mut rng = StdRng::seed_from_u64(8);
+        for (correlation, offset, rows) in
+            [(0.0, 0.0, 1), (0.9, 0.01, 1), (0.99, 0.05, 1), (0.9, 0.02, 5)]
+        {
+            let (mut noise, risk) = (Noise::new(correlation, 1), Risk(0.01).shared_by(rows));
+            let mut alarm = || {
+                matches!(
+                    race(&mut rng, &mut noise, 1.0, offset, risk),
+                    Verdict::Faster | Verdict::Slower
+                )
+            };
+            let alarms = (0..TRIALS).filter(|_| (0..rows).any(|_| alarm())).count();
+            println!(
+                "correlation {correlation}, offset {offset}, {rows} rows: {alarms} of {TRIALS}"
+            );
+            assert!(alarms <= TRIALS / 100, "{alarms} false alarms");
+        }
+        let mut noise = Noise::new(0.9, 2);
+        let found = (0..100)
+            .filter(|_| race(&mut rng, &mut noise, 0.95, 0.01, Risk(0.01)) == Verdict::Slower);
+        assert!(found.count() >= 90);
     }
 
     #[test]

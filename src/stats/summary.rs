@@ -7,6 +7,13 @@ pub fn median(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| Data::new(values.to_vec()).median())
 }
 
+/// The mean without the lowest fifth and the highest, which stalls cannot move far.
+pub fn trimmed_mean(values: &[f64]) -> Option<f64> {
+    let (mut sorted, left_out) = (values.to_vec(), (values.len() + 2) / 5);
+    sorted.sort_by(f64::total_cmp);
+    super::mean(&sorted[left_out..values.len() - left_out])
+}
+
 /// By nearest rank: the least value that `percent` of them do not exceed.
 pub fn percentile(values: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = values.to_vec();

@@ -5,10 +5,19 @@ use crate::model::Model;
 use crate::record::{CPU, DeviceMemory, EngineKind, Row, Settings, Status};
 use crate::units::{Bytes, Tokens};
 
-/// More than this take turns no better, and each may be a process.
-const MAX_LANES_AT_ONCE: usize = 16;
+/// Each may be a process.
+const MAX_LANES_AT_ONCE: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loading {
+    /// Lanes share a host and its weights where they can.
+    Shared,
+    /// Each has a process of its own.
+    Apart,
+}
 
 /// The rows of one model and one set of settings. They share a rig, as large as the largest needs.
+#[derive(Clone)]
 pub struct Lane {
     pub model: usize,
     pub settings: Settings,
@@ -78,7 +87,13 @@ impl Lane {
 }
 
 /// Splits lanes into waves that are loaded together and take turns. Lanes of one host stay adjacent.
-pub fn waves(mut lanes: Vec<Lane>, rows: &[Row], models: &[Model], room: &Room) -> Vec<Vec<Lane>> {
+pub fn waves(
+    mut lanes: Vec<Lane>,
+    rows: &[Row],
+    models: &[Model],
+    room: &Room,
+    loading: Loading,
+) -> Vec<Vec<Lane>> {
     lanes.retain(|lane| lane.capacity(rows).is_some());
     let mut ordered: Vec<Lane> = Vec::new();
     for lane in lanes {
@@ -93,7 +108,7 @@ pub fn waves(mut lanes: Vec<Lane>, rows: &[Row], models: &[Model], room: &Room) 
         let has_weights = waves
             .last()
             .and_then(|wave| wave.last())
-            .is_some_and(|last| last.shares_host_with(&lane));
+            .is_some_and(|last| loading == Loading::Shared && last.shares_host_with(&lane));
         lane.add_need(&mut need, rows, models, has_weights);
         match waves.last_mut() {
             // An RPC server talks to one process at a time.

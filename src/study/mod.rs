@@ -1,27 +1,35 @@
 //! What to measure, and whose turn it is.
 
 mod answers;
+mod compare;
 mod gpu_check;
+mod heats;
 mod hosts;
 mod inventory;
 mod lanes;
 mod memory;
 mod pace;
 mod profile;
+mod quality;
+mod race;
 mod requests;
 mod survey;
 mod sweep;
+mod tune;
 mod turns;
 mod validation;
 mod watch;
 mod workloads;
 
+pub use compare::CompareStudy;
 pub use gpu_check::GpuCheck;
 pub use inventory::Inventory;
 pub use memory::MemoryStudy;
 pub use profile::ProfileStudy;
+pub use quality::QualityText;
 pub use requests::RequestStudy;
 pub use sweep::{Event, Sweep};
+pub use tune::{TuneStudy, default_grid};
 pub use workloads::built_in;
 
 pub use crate::measure::respond::Prompt;

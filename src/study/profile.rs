@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::hosts::Hosts;
-use super::lanes::Lane;
+use super::lanes::{Lane, Loading};
 use super::watch::Watch;
 use super::{Case, Runner, begin, check_row_count, failure, survey};
 use crate::error::{Error, Result};
@@ -84,7 +84,7 @@ impl ProfileStudy {
                 record.rows.push(Row::new(model, Redactor::settings(settings), extent));
             }
         }
-        let waves = survey::plan(&mut record.rows, lanes, &models, runner)?;
+        let waves = survey::plan(&mut record.rows, lanes, &models, runner, Loading::Shared)?;
         let watch = Watch::start(&mut record, Sampling::default().telemetry_ns, clock, runner);
         let (probe, gpus) = (CpuProbe::new()?, ceiling::of_gpus());
         let mut stage = Stage {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::lanes::{self, Lane};
+use super::lanes::{self, Lane, Loading};
 use super::{Runner, failure};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -17,6 +17,7 @@ pub fn plan(
     mut lanes: Vec<Lane>,
     models: &[Model],
     runner: &Runner,
+    loading: Loading,
 ) -> Result<Vec<Vec<Lane>>> {
     let mut subjects: Vec<_> =
         lanes.iter().map(|lane| (lane.model, lane.settings.engine)).collect();
@@ -56,7 +57,7 @@ pub fn plan(
     if refusals.len() == rows.len() {
         return Err(refusals.swap_remove(0));
     }
-    Ok(lanes::waves(lanes, rows, models, &room))
+    Ok(lanes::waves(lanes, rows, models, &room, loading))
 }
 
 /// Asks one engine about one model, in a host that is replaced if it dies.

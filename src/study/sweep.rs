@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::lanes::Lane;
+use super::lanes::{Lane, Loading};
 use super::survey;
 use super::turns::Wave;
 use super::watch::Watch;
@@ -132,7 +132,7 @@ impl Sweep {
     fn survey(&mut self, runner: &Runner) -> Result<Vec<Vec<Lane>>> {
         let rows = &mut self.record.rows;
         let lanes = Lane::group(rows, &self.settings);
-        survey::plan(rows, lanes, &self.models, runner)
+        survey::plan(rows, lanes, &self.models, runner, Loading::Shared)
     }
 
     /// Measures the unfinished rows. After an error, the record holds what there is.

@@ -160,8 +160,7 @@ fn trend(row: &Row) -> Option<String> {
 
 /// candle picks its x86 kernels at run time, so only llama.cpp's build can fall behind.
 fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
-    let build =
-        record.build_of(EngineKind::Llama).filter(|build| build.engine == row.settings.engine)?;
+    let build = record.build_for(row).filter(|build| build.engine == EngineKind::Llama)?;
     let on_cpu = row.effective.as_ref()?.has_cpu_layers();
     let unused: Vec<_> = record
         .machine

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde_json::Value;
@@ -20,6 +20,8 @@ use crate::native::{log, system};
 
 /// Lines of stderr that explain an abort.
 const LAST_WORDS: usize = 3;
+/// A worker says hello before it loads anything.
+const GREETING: Duration = Duration::from_secs(30);
 const INTERRUPT_POLL: Duration = Duration::from_millis(100);
 
 pub struct Worker {
@@ -75,8 +77,13 @@ impl Worker {
         });
         let mut worker =
             Self { process, requests, replies, last_words: Some(last_words), is_stopped: false };
-        worker.exchange(hello, interrupt)?;
-        Ok(worker)
+        match worker.exchange_within(hello, interrupt, GREETING) {
+            Err(Error::Engine(reason)) => Err(Error::bad_file(
+                program,
+                format!("not an llm-dyno of worker protocol {VERSION}: {reason}"),
+            )),
+            greeted => greeted.map(|_| worker),
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -98,6 +105,16 @@ impl Worker {
     }
 
     pub fn exchange(&mut self, request: &impl Serialize, interrupt: &Interrupt) -> Result<Value> {
+        self.exchange_within(request, interrupt, Duration::MAX)
+    }
+
+    fn exchange_within(
+        &mut self,
+        request: &impl Serialize,
+        interrupt: &Interrupt,
+        patience: Duration,
+    ) -> Result<Value> {
+        let start = Instant::now();
         if std::mem::take(&mut self.is_stopped) {
             #[cfg(target_os = "linux")]
             system::set_stopped(&self.process, false);
@@ -109,6 +126,9 @@ impl Worker {
         let reply = loop {
             match self.replies.recv_timeout(INTERRUPT_POLL) {
                 Ok(reply) => break reply,
+                Err(RecvTimeoutError::Timeout) if start.elapsed() > patience => {
+                    return Err(Error::Engine("it does not answer".into()));
+                }
                 Err(RecvTimeoutError::Timeout) => interrupt.check()?,
                 Err(RecvTimeoutError::Disconnected) => return Err(self.cause_of_death()),
             }

@@ -6,11 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::measure::probe::Step;
+use crate::measure::quality::Chunk;
 use crate::measure::respond::Assignment;
+use crate::measure::slice::Slice;
 use crate::model::Model;
 use crate::record::{self, EngineKind, Fill, Input, Phase, Settings, Speculation, Test};
 use crate::units::{Nanos, Tokens};
 
+/// Raised whenever a message changes, since `compare` can talk to another build.
 pub const VERSION: u32 = 2;
 
 /// Starts each reply, since an engine may print to stdout too.
@@ -50,6 +53,16 @@ pub enum Request {
     Resident,
     /// Gives `()`.
     Close { rig: usize },
+    /// Gives `Timed`.
+    Slice { rig: usize, slice: Slice },
+    /// Gives `Quality`.
+    Score { rig: usize, chunk: Chunk },
+    /// Gives the `Sha256` of the vocabulary.
+    Fingerprint,
+    /// Gives `Vec<u32>`.
+    Tokenize { text: String, is_start: bool },
+    /// Gives `EngineBuild`.
+    Build { engine: EngineKind },
     /// Opens a probe under a rig's number, and gives `Effective`.
     OpenProbe { rig: usize, settings: Settings, input: Input, step: Step },
     /// Gives `(Listing, Fill)`.

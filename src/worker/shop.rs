@@ -67,6 +67,13 @@ impl Shop {
                     self.probes.remove(&rig)
                 )))
             }
+            Request::Slice { rig, slice } => json!(self.rig(rig)?.slice(slice)?),
+            Request::Score { rig, chunk } => json!(self.rig(rig)?.score(chunk)?),
+            Request::Fingerprint => json!(self.loader.vocabulary()?.fingerprint(u32::MAX)),
+            Request::Tokenize { text, is_start } => {
+                json!(self.loader.vocabulary()?.encode_plain(&text, is_start))
+            }
+            Request::Build { engine } => json!(crate::engine::build(engine)),
             Request::OpenProbe { rig, settings, input, step } => {
                 let (engine, observer) =
                     self.loader.open_observed(&settings, step.extent().context())?;

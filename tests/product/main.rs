@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod caches;
+mod compare;
 mod conversion;
 mod hub;
 mod making;

@@ -305,6 +305,30 @@ impl Engine for Llama {
             .ok_or_else(|| Error::Check("llama.cpp gave no logits".into()))
     }
 
+    fn score(
+        &mut self,
+        tokens: &[u32],
+        first: usize,
+        each: &mut dyn FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.require_cache()?;
+        let first = self.position + Tokens(first as u32);
+        // llama.cpp keeps the logits of a whole batch.
+        for batch in tokens.chunks(self.context.batch_size().min(self.context.ubatch().count())) {
+            let mut entries = batch.iter().zip(self.position.0..).map(|(&token, position)| Entry {
+                token,
+                sequence: 0,
+                position: Tokens(position),
+                wants_logits: position >= first.0,
+            });
+            self.context.decode(&mut entries)?;
+            self.position += Tokens(batch.len() as u32);
+            self.outputs = Vec::from_iter(0..(self.position - first).0.min(batch.len() as u32));
+            (0..self.outputs.len()).try_for_each(|output| each(self.logits_at(output)?))?;
+        }
+        Ok(())
+    }
+
     fn speculative(&mut self) -> Option<&mut dyn Speculative> {
         Some(self)
     }

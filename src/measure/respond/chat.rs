@@ -43,7 +43,7 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
         format!("{}{}{}", &tag[1], if tag[1].ends_with("end") { "if" } else { "if true" }, &tag[2])
     });
     // Jinja reads every kind of line end as a line feed.
-    environment.add_template_owned(NAME, crate::files::with_line_feeds(&source))?;
+    environment.add_template_owned(NAME, crate::files::with_line_feeds(source.into_owned()))?;
     Ok(environment)
 }
 

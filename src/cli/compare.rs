@@ -1,0 +1,130 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use llm_dyno::formats::saved;
+use llm_dyno::record::RecordFile;
+use llm_dyno::report::compare::Findings;
+use llm_dyno::study::{CompareStudy, QualityText};
+use llm_dyno::units::{Nanos, Tokens};
+use llm_dyno::{Progress, files, report};
+
+use super::measuring::{Measuring, Preset, conclude};
+use super::output::{Style, say};
+use super::tests::Tests;
+use super::{Outcome, lists, spelling};
+
+/// Is B faster than A? Variants take turns until that is known
+#[derive(clap::Args)]
+#[command(after_help = "The first value of each flag is the baseline. Examples:
+  llm-dyno compare -m model.gguf -t 8,16
+  llm-dyno compare -m f16.gguf,q8.gguf,q4.gguf --quality wiki.txt
+  llm-dyno compare -m model.gguf --with-binary ./llm-dyno-new --fail-if-slower 3%
+  llm-dyno compare before.json after.json")]
+pub struct Compare {
+    /// Saved results to compare instead: records of `bench`, or llama-bench's JSON
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Differences within this count as none
+    #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = lists::percentage)]
+    margin: f64,
+    /// Exit with 1 if a rate is lower than the baseline's by more than this
+    #[arg(long, value_name = "PERCENT", value_parser = lists::percentage)]
+    fail_if_slower: Option<f64>,
+    /// Another build of llm-dyno, which runs each variant too
+    #[arg(long, value_name = "PATH")]
+    with_binary: Option<PathBuf>,
+    /// The most time for each test and each variant after the first [default: 18]
+    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
+    budget: Option<Nanos>,
+    /// Exactly this many rounds, each in new processes
+    #[arg(short, long, value_name = "N", conflicts_with = "budget", value_parser = clap::value_parser!(u32).range(..=1000))]
+    repetitions: Option<u32>,
+    /// Add KL divergence, top-token agreement and perplexity on a text [default: a short one of ours]
+    #[arg(long, value_name = "FILE")]
+    quality: Option<Option<PathBuf>>,
+    /// The tokens of a chunk of that text [default: 512]
+    #[arg(short = 'c', long, value_name = "N", requires = "quality")]
+    ctx_size: Option<u32>,
+    /// The most chunks to score [default: all]
+    #[arg(long, value_name = "N", requires = "quality")]
+    chunks: Option<usize>,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    tests: Tests,
+    #[command(flatten, next_help_heading = "Running")]
+    measuring: Measuring,
+}
+
+impl Compare {
+    /// `same` must not cover what the gate refuses.
+    fn margin(&self) -> f64 {
+        self.fail_if_slower
+            .filter(|&share| share > 0.0)
+            .map_or(self.margin, |it| it.min(self.margin))
+    }
+
+    fn quality(&self, path: &Option<PathBuf>) -> Result<QualityText> {
+        let own = QualityText::default();
+        let text = path.as_deref().map(files::read_text).transpose()?;
+        Ok(QualityText {
+            text: text.map_or(own.text, files::with_line_feeds),
+            context: self.ctx_size.map_or(own.context, Tokens),
+            chunks: self.chunks,
+        })
+    }
+
+    /// Prints, and says whether the gate is shut.
+    fn show(&self, findings: &Findings) -> Result<bool> {
+        self.style.print(|| &findings.text, &findings.rows())?;
+        let unprinted =
+            findings.notes.iter().filter(|_| self.files.is_empty() || self.style.is_json());
+        unprinted.for_each(|note| say("note", note));
+        let regressions = self.fail_if_slower.map(|share| findings.regressions(share));
+        regressions.iter().flatten().for_each(|line| say("error", line));
+        Ok(regressions.is_some_and(|lines| !lines.is_empty()))
+    }
+
+    fn saved(&self, words: &[String]) -> Result<Outcome> {
+        ensure!(self.files.len() > 1, "name two result files or more; models are named with -m");
+        ensure!(
+            spelling::uses_only(
+                words,
+                &["-o", "--output", "--margin", "--fail-if-slower", "--results"]
+            ),
+            "result files are compared as they are, so only -o, --margin and --fail-if-slower apply"
+        );
+        let read = |path: &PathBuf| Ok((path.display().to_string(), saved::read(path)?));
+        let findings = report::compare::saved(
+            &self.files.iter().map(read).collect::<Result<Vec<_>>>()?,
+            self.margin(),
+        )?;
+        let lacks_rate = findings.all.iter().any(|finding| finding.ratio.is_none());
+        Ok(Outcome::failed_if(self.show(&findings)? || lacks_rate))
+    }
+
+    pub fn run(self, words: &[String]) -> Result<Outcome> {
+        if !self.files.is_empty() {
+            return self.saved(words);
+        }
+        let defaults = CompareStudy::new(self.tests.all()?);
+        let study = CompareStudy {
+            fill: self.tests.fill(),
+            budget: self.budget.unwrap_or(defaults.budget),
+            rounds: self.repetitions,
+            margin: self.margin(),
+            other_program: self.with_binary.as_deref().map(std::path::absolute).transpose()?,
+            quality: self.quality.as_ref().map(|path| self.quality(path)).transpose()?,
+            ..defaults
+        };
+        let file = RecordFile::create(&self.measuring.results)?;
+        let cases = self.measuring.cases_from(Preset::on_llama(), study.tests.len())?;
+        let runner = self.measuring.runner()?;
+        let bar = Progress::Shown.bar("{elapsed} {pos} rounds", 0);
+        let record = study.run(&cases, &runner, words, &mut |_| bar.inc(1))?;
+        drop(bar);
+        let is_shut = self.show(&report::compare::live(&record))?;
+        let outcome = conclude(&record, file, &runner)?;
+        Ok(if is_shut { Outcome::Failed } else { outcome })
+    }
+}

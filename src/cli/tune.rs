@@ -1,0 +1,75 @@
+use anyhow::Result;
+use llm_dyno::record::RecordFile;
+use llm_dyno::study::{self, Case, TuneStudy};
+use llm_dyno::units::Nanos;
+use llm_dyno::{Progress, Settings, report};
+
+use super::measuring::{Measuring, Preset, conclude};
+use super::output::Style;
+use super::tests::Tests;
+use super::{Outcome, lists};
+
+/// Find the fastest settings for this machine
+#[derive(clap::Args)]
+#[command(
+    after_help = "Lists of settings are the candidates. Without any, it picks its own. Examples:
+  llm-dyno tune -m model.gguf
+  llm-dyno tune -m model.gguf -p 0 -d 8192 -t 4-16+4 -ctk f16,q8_0"
+)]
+pub struct Tune {
+    /// The time for each test, beyond one slice of every candidate [default: 12]
+    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
+    budget: Option<Nanos>,
+    #[command(flatten)]
+    style: Style,
+    #[command(flatten)]
+    tests: Tests,
+    #[command(flatten, next_help_heading = "Running")]
+    measuring: Measuring,
+}
+
+impl Tune {
+    /// A flag with one value holds for every candidate, and for the defaults.
+    fn cases(&self, study: &TuneStudy) -> Result<(Vec<Case>, Case)> {
+        let (grid, listed) = (
+            &self.measuring.grid,
+            self.measuring.cases_from(Preset::on_llama(), study.tests.len())?,
+        );
+        let plain = |case: &Case| Settings::new(case.settings.engine);
+        let defaults =
+            Case { settings: grid.without_lists(plain(&listed[0]))?, ..listed[0].clone() };
+        if grid.settings(plain(&listed[0]))?.len() > 1 {
+            return Ok((listed, defaults));
+        }
+        let longest = study.tests.iter().map(|test| test.n_prompt).max().unwrap_or_default();
+        let mut candidates = Vec::new();
+        for case in listed {
+            let mut own = Vec::new();
+            for tried in study::default_grid(&case.settings, longest) {
+                let settings = grid.without_lists(tried)?;
+                own.extend((!own.contains(&settings)).then_some(settings));
+            }
+            candidates.extend(own.into_iter().map(|settings| Case { settings, ..case.clone() }));
+        }
+        Ok((candidates, defaults))
+    }
+
+    pub fn run(self, words: &[String]) -> Result<Outcome> {
+        let usual = TuneStudy::new(self.tests.all()?);
+        let study = TuneStudy {
+            fill: self.tests.fill(),
+            budget: self.budget.unwrap_or(usual.budget),
+            ..usual
+        };
+        let file = RecordFile::create(&self.measuring.results)?;
+        let (candidates, defaults) = self.cases(&study)?;
+        let runner = self.measuring.runner()?;
+        let spinner = Progress::Shown.step(format!("racing {} candidates", candidates.len()), None);
+        let record = study.run(&candidates, &defaults, &runner, words)?;
+        drop(spinner);
+        self.style.print(|| report::tune::text(&record), &report::tune::json(&record))?;
+        conclude(&record, file, &runner)?;
+        // A candidate that fails is a finding.
+        Ok(Outcome::failed_if(record.tunings.iter().any(|tuning| tuning.best(&record).is_none())))
+    }
+}

@@ -1,0 +1,178 @@
+//! Rows that took turns, and what was concluded from them.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Record, Row};
+use crate::stats::{self, Ratio, Risk, Verdict};
+use crate::units::{Bytes, Sha256};
+
+/// How rows whose passes are rounds are set against each other.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    /// Each interval's.
+    pub risk: Risk,
+    /// Differences within this share count as none.
+    pub margin: f64,
+    /// Whether the number of rounds depended on what they showed.
+    pub stops_early: bool,
+    /// False where the sides did not fit in memory together, and were loaded in turn.
+    pub is_interleaved: bool,
+}
+
+impl Rules {
+    /// The rate of `row` over that of `baseline`, from the rounds that both were in.
+    pub fn ratio(&self, row: &Row, baseline: &Row) -> Option<Ratio> {
+        if row.error().or(baseline.error()).is_some() {
+            return None;
+        }
+        let rounds = row.passes.iter().zip(&baseline.passes).filter_map(|(ours, theirs)| {
+            let logs = row.slice_rates(ours).zip(baseline.slice_rates(theirs));
+            stats::trimmed_mean(&Vec::from_iter(logs.map(|(ours, theirs)| (ours / theirs).ln())))
+        });
+        let interval = if self.stops_early { Ratio::at_any_time } else { Ratio::of_pairs };
+        interval(&Vec::from_iter(rounds), self.risk)
+    }
+
+    pub fn verdict(&self, row: &Row, baseline: &Row) -> Verdict {
+        self.ratio(row, baseline).map_or(Verdict::Inconclusive, |it| it.verdict(self.margin))
+    }
+}
+
+/// Each variant has a row for every test, in the same order. The first is the baseline.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub rules: Rules,
+    pub variants: Vec<Variant>,
+    /// Of the text that quality was measured on.
+    pub text_sha256: Option<Sha256>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variant {
+    pub rows: Vec<usize>,
+    pub quality: Option<Quality>,
+}
+
+/// Sums over the scored tokens of a text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Quality {
+    pub tokens: u64,
+    /// Of -ln p of the text's own next token.
+    pub surprise: f64,
+    /// Of the KL divergence from the baseline's distribution to this one.
+    pub divergence: f64,
+    /// How often the likeliest token was the baseline's.
+    pub agreements: u64,
+}
+
+impl std::ops::AddAssign for Quality {
+    fn add_assign(&mut self, more: Self) {
+        self.tokens += more.tokens;
+        self.surprise += more.surprise;
+        self.divergence += more.divergence;
+        self.agreements += more.agreements;
+    }
+}
+
+impl Quality {
+    pub fn perplexity(&self) -> f64 {
+        (self.surprise / self.tokens as f64).exp()
+    }
+
+    pub fn kl_divergence(&self) -> f64 {
+        self.divergence / self.tokens as f64
+    }
+
+    pub fn top_agreement(&self) -> f64 {
+        self.agreements as f64 / self.tokens as f64
+    }
+}
+
+impl Variant {
+    /// Weights, cache and buffers of its largest test.
+    pub fn memory(&self, record: &Record) -> Option<Bytes> {
+        let each = self.rows.iter().map(|&row| Some(record.rows[row].memory.as_ref()?.total()));
+        each.collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+}
+
+impl Comparison {
+    /// The first other variant that is no worse in speed, memory and divergence, and better in one.
+    pub fn beaten_by(&self, record: &Record, variant: usize) -> Option<usize> {
+        let costs = |it: &Variant| Some((it.memory(record)?, it.quality?.kl_divergence()));
+        let ours = &self.variants[variant];
+        let (memory, divergence) = costs(ours)?;
+        self.variants.iter().position(|rival| {
+            let rows = rival.rows.iter().zip(&ours.rows);
+            let speeds = Vec::from_iter(
+                rows.map(|(&a, &b)| self.rules.verdict(&record.rows[a], &record.rows[b])),
+            );
+            costs(rival).is_some_and(|theirs| {
+                let is_better = speeds.contains(&Verdict::Faster) || theirs != (memory, divergence);
+                let keeps_up =
+                    speeds.iter().all(|it| matches!(it, Verdict::Faster | Verdict::Same));
+                is_better && keeps_up && theirs.0 <= memory && theirs.1 <= divergence
+            })
+        })
+    }
+}
+
+/// The search for one test's fastest settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub rules: Rules,
+    pub candidates: Vec<Candidate>,
+    /// The row of the default settings in the final.
+    pub defaults: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Candidate {
+    /// The row that holds its settings and its samples from the heats.
+    pub row: usize,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    /// With the row of its fresh samples.
+    Finalist(usize),
+    /// The heats did not tell it from the finalists.
+    Close,
+    /// With its rate over the leader's when it was dropped.
+    Slower(f64),
+    /// In this test it does the very work of the candidate with this index.
+    SameAs(usize),
+    /// Its row has the reason.
+    Failed,
+}
+
+impl Tuning {
+    /// A finalist's row of fresh samples.
+    pub fn final_row<'a>(&self, record: &'a Record, candidate: usize) -> Option<&'a Row> {
+        match self.candidates[candidate].fate {
+            Fate::Finalist(row) => record.rows.get(row),
+            _ => None,
+        }
+    }
+
+    /// The finalist that was fastest on fresh samples, with its row of them.
+    pub fn best<'a>(&self, record: &'a Record) -> Option<(usize, &'a Row)> {
+        let finalists =
+            (0..self.candidates.len()).filter_map(|it| Some((it, self.final_row(record, it)?)));
+        finalists.filter(|(_, row)| row.estimate(None).is_some()).reduce(|best, next| {
+            if self.rules.ratio(next.1, best.1).is_some_and(|it| it.value > 1.0) {
+                next
+            } else {
+                best
+            }
+        })
+    }
+
+    /// The best's rate over the defaults'. Absent if those failed, or are the best.
+    pub fn gain(&self, record: &Record) -> Option<Ratio> {
+        let (best, defaults) = (self.best(record)?.1, record.rows.get(self.defaults)?);
+        self.rules.ratio(best, defaults).filter(|_| !std::ptr::eq(best, defaults))
+    }
+}
