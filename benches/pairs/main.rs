@@ -34,6 +34,8 @@ enum Study {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
     },
+    /// The rates of two of our command lines, each `run` without sampling or `bench`, as separate runs
+    Commands { ours: String, baseline: String },
     /// A fast-filled cache beside a computed one
     Fill {
         model: Source,
@@ -175,12 +177,32 @@ fn telemetry(pairs: usize, timer: Timer, interval: Nanos) -> Result<()> {
     Ok(())
 }
 
+fn rate_of(words: &str) -> Result<f64> {
+    let results = tempfile::tempdir()?;
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
+    let output = command
+        .args(words.split(' '))
+        .args(["-o", "json", "--results"])
+        .arg(results.path())
+        .output()?;
+    let rows: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+    let rate = rows[0]["engine_decode_tok_s"].as_f64().or(rows[0]["avg_ts"].as_f64());
+    rate.ok_or_else(|| anyhow::anyhow!("`{words}` gave no rate"))
+}
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse_from(std::env::args().filter(|word| word != "--bench"));
     let llama = Settings::new(EngineKind::Llama);
     let short = [Test::prefill(32), Test::decode(4)];
     match &arguments.study {
         Study::Peer { llama_bench, flags } => peer::compare(arguments.pairs, llama_bench, flags),
+        Study::Commands { ours, baseline } => {
+            let ratio = |_| {
+                pair(|| rate_of(ours), || rate_of(baseline)).map(|(ours, theirs)| ours / theirs)
+            };
+            println!("{}", summary((0..arguments.pairs).map(ratio).collect::<Result<_>>()?));
+            Ok(())
+        }
         &Study::Fill { ref model, depth, fa, cache, np } => {
             let settings = Settings {
                 flash_attn: fa,

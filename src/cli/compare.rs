@@ -30,10 +30,10 @@ pub struct Compare {
     /// Exit with 1 if a rate is lower than the baseline's by more than this
     #[arg(long, value_name = "PERCENT", value_parser = lists::percentage)]
     fail_if_slower: Option<f64>,
-    /// Another build of llm-dyno, which runs each variant too
+    /// Another build of llm-dyno, which runs each variant too and is set against this one
     #[arg(long, value_name = "PATH")]
     with_binary: Option<PathBuf>,
-    /// The most time for each test and each variant after the first [default: 18]
+    /// The most time for each test and each variant after the first [default: 19]
     #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
     budget: Option<Nanos>,
     /// Exactly this many rounds, each in new processes
@@ -113,6 +113,7 @@ impl Compare {
             budget: self.budget.unwrap_or(defaults.budget),
             rounds: self.repetitions,
             margin: self.margin(),
+            threshold: self.fail_if_slower.map(|share| 1.0 - share),
             other_program: self.with_binary.as_deref().map(std::path::absolute).transpose()?,
             quality: self.quality.as_ref().map(|path| self.quality(path)).transpose()?,
             ..defaults

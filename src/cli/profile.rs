@@ -30,7 +30,7 @@ pub struct Profile {
     /// How to reach a depth: auto, computed or fast
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = lists::fill)]
     fill: One<Option<Fill>>,
-    /// The most time for each profile's steps [default: 5]
+    /// The most time for each profile [default: 8]
     #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
     budget: Option<Nanos>,
     /// Group by op, type, name, shape, layer, role or device [default: op,type,role]

@@ -78,6 +78,9 @@ impl RequestFlags {
         let suites = self.suite.iter().map(|path| suite::read(path));
         let named = prompts.chain(files).chain(built_in).chain(suites);
         let mut all = named.collect::<llm_dyno::Result<Vec<_>>>()?;
+        let thinking =
+            configured.first().and_then(|workload| workload.request.thinking).filter(|_| !self.raw);
+        all.iter_mut().for_each(|it| it.request.thinking = it.request.thinking.or(thinking));
         if all.is_empty() {
             all = if configured.is_empty() { vec![study::built_in("prose")?] } else { configured };
         }

@@ -70,6 +70,10 @@ struct Schedule {
 impl Run {
     fn study(&self, base: RequestStudy) -> Result<RequestStudy> {
         let (schedule, store) = (&self.schedule, self.measuring.models.hub.store());
+        // A config's is for its MTP heads.
+        let keeps_mode =
+            self.draft_model.is_none() && !self.speculate.contains(&Speculation::Ngram);
+        let configured_length = base.draft_tokens.filter(|_| keeps_mode);
         let workloads = self.request.workloads(base.workloads)?;
         let draft_model = (self.draft_model.as_ref())
             .map(|source| store.for_engine(&store.get(source)?, EngineKind::Llama))
@@ -81,7 +85,7 @@ impl Run {
                 ([], Some(_)) => vec![Speculation::Draft],
                 (modes, _) => modes.to_vec(),
             },
-            draft_tokens: self.draft_max.map(Tokens).or(base.draft_tokens),
+            draft_tokens: self.draft_max.map(Tokens).or(configured_length),
             draft_model,
             context: schedule.ctx_size.map(Tokens).or(base.context),
             warm_ups: if schedule.no_warmup {

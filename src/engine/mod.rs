@@ -113,6 +113,9 @@ pub trait Observer {
     /// `expected` is the length of the listing.
     fn start_timing(&mut self, expected: usize) -> Result<()>;
 
+    /// Before a step that is not watched.
+    fn stand_aside(&mut self) {}
+
     /// When each of the listed kernels but the last ended.
     fn boundaries(&mut self) -> Result<Vec<Instant>>;
 }
@@ -122,7 +125,9 @@ pub type Observed = (Box<dyn Engine>, Box<dyn Observer>);
 /// A CUDA device's own clock, where it does all the work and the build has it, or else `own`.
 fn observed(engine: impl Engine + 'static, own: impl Observer + 'static) -> Observed {
     #[cfg(feature = "cupti")]
-    if engine.effective().working().all(|placed| placed.device.starts_with("CUDA")) {
+    if let [only] = Vec::from_iter(engine.effective().working())[..]
+        && only.device.starts_with("CUDA")
+    {
         return (Box::new(engine), Box::new(timestamps::DeviceObserver::new(Box::new(own))));
     }
     (Box::new(engine), Box::new(own))

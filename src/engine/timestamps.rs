@@ -13,13 +13,14 @@ pub struct DeviceObserver {
     /// The engine's own, which knows what a step reads.
     own: Box<dyn Observer>,
     session: Option<Session>,
-    /// Until the engine's own has listed a step, which may change how that step runs.
-    bytes: Option<crate::units::Bytes>,
+    /// From a step of its own, since listing changes how a step runs.
+    own_listing: Option<Listing>,
+    names: Vec<String>,
 }
 
 impl DeviceObserver {
     pub fn new(own: Box<dyn Observer>) -> Self {
-        Self { own, session: None, bytes: None }
+        Self { own, session: None, own_listing: None, names: Vec::new() }
     }
 
     fn stop(&mut self) -> Result<(Session, Vec<Activity>)> {
@@ -30,14 +31,19 @@ impl DeviceObserver {
 
 impl Observer for DeviceObserver {
     fn start_listing(&mut self) -> Result<()> {
-        if self.bytes.is_none() { self.own.start_listing() } else { self.start_timing(0) }
+        if self.own_listing.is_none() { self.own.start_listing() } else { self.start_timing(0) }
     }
 
     fn listing(&mut self, step: Range<Tokens>) -> Result<Listing> {
-        let Some(bytes) = self.bytes else {
-            return self.own.listing(step).inspect(|listing| self.bytes = Some(listing.bytes));
+        let Some(bytes) = self.own_listing.as_ref().map(|listing| listing.bytes) else {
+            return self
+                .own
+                .listing(step)
+                .inspect(|listing| self.own_listing = Some(listing.clone()));
         };
-        let kernels = self.stop()?.1.into_iter().map(|activity| Kernel {
+        let (_, activities) = self.stop()?;
+        self.names = activities.iter().map(|it| it.name.clone()).collect();
+        let kernels = activities.into_iter().map(|activity| Kernel {
             stored_type: activity.stored_type,
             device: Some(format!("CUDA{}", activity.device)),
             ..Kernel::new(activity.name, Role::Other)
@@ -46,12 +52,22 @@ impl Observer for DeviceObserver {
     }
 
     fn start_timing(&mut self, _: usize) -> Result<()> {
+        self.stand_aside();
         self.session = Some(Session::start()?);
         Ok(())
     }
 
+    fn stand_aside(&mut self) {
+        self.own.stand_aside();
+    }
+
     fn boundaries(&mut self) -> Result<Vec<Instant>> {
         let (session, activities) = self.stop()?;
+        if !activities.iter().map(|it| &it.name).eq(&self.names) {
+            return Err(Error::Check(
+                "the device ran other kernels than in the listed step".into(),
+            ));
+        }
         Ok(activities
             .iter()
             .flat_map(|it| [it.start, it.end])

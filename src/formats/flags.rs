@@ -25,6 +25,10 @@ pub fn llama_cpp(row: &Row) -> Option<String> {
         if names.is_empty() { "none".into() } else { quoted(&names.join(",")) }
     };
     let layers = if load.n_gpu_layers < 0 { "all".into() } else { load.n_gpu_layers.to_string() };
+    let both = |flag: &str, value: String| {
+        let each = [(generates, ""), (has_prompt, "-batch")].into_iter().filter(|it| it.0);
+        Vec::from_iter(each.map(|(_, suffix)| format!("--{flag}{suffix} {value}"))).join(" ")
+    };
     let flags = [
         generates.then(|| format!("-t {}", settings.n_threads)),
         has_prompt.then(|| {
@@ -54,11 +58,13 @@ pub fn llama_cpp(row: &Row) -> Option<String> {
         load.no_host.then(|| "--no-host".into()),
         settings.no_kv_offload.then(|| "-nkvo".into()),
         settings.no_op_offload.then(|| "--no-op-offload".into()),
+        (!load.rpc.is_empty()).then(|| "--rpc NODES".into()),
         (!scheduling.cpus.is_empty())
-            .then(|| format!("-C {}", super::llama_bench::cpu_mask(&scheduling.cpus))),
-        scheduling.cpu_strict.then(|| "--cpu-strict 1".into()),
-        (scheduling.poll != plain.scheduling.poll).then(|| format!("--poll {}", scheduling.poll)),
-        (scheduling.priority != 0).then(|| format!("--prio {}", scheduling.priority)),
+            .then(|| both("cpu-mask", super::llama_bench::cpu_mask(&scheduling.cpus))),
+        scheduling.cpu_strict.then(|| both("cpu-strict", 1.to_string())),
+        (scheduling.poll != plain.scheduling.poll)
+            .then(|| both("poll", scheduling.poll.to_string())),
+        (scheduling.priority != 0).then(|| both("prio", scheduling.priority.to_string())),
     ];
     Some(Vec::from_iter(flags.into_iter().flatten()).join(" "))
 }
@@ -67,7 +73,9 @@ pub fn llama_cpp(row: &Row) -> Option<String> {
 pub fn ollama(row: &Row) -> Option<Vec<String>> {
     let (settings, effective) = ran(row)?;
     let batch = settings.n_ubatch.min(settings.n_batch);
-    let limits_gpu = !effective.is_cpu_only() || settings.load.devices.is_some();
+    // It cannot place single tensors, without which these layers may not fit.
+    let is_by_layer = settings.load.n_cpu_moe == 0 && settings.load.tensor_overrides.is_empty();
+    let limits_gpu = is_by_layer && (!effective.is_cpu_only() || settings.load.devices.is_some());
     let lines = [
         Some(format!("PARAMETER num_thread {}", settings.n_threads)),
         (row.test.n_prompt > Tokens::ZERO).then(|| format!("PARAMETER num_batch {batch}")),

@@ -13,19 +13,19 @@ use crate::stats::{Margin, Ratio, Risk};
 
 /// What must be equal in two rows that both have it, with its value in files that lack it.
 #[rustfmt::skip]
-const SETTINGS: [(&str, Option<&str>); 21] = [
+const SETTINGS: [(&str, Option<&str>); 24] = [
     ("engine", Some("llama")), ("n_parallel", Some("1")), ("n_threads", None), ("n_batch", None),
     ("n_ubatch", None), ("type_k", None), ("type_v", None), ("flash_attn", None),
     ("n_gpu_layers", None), ("n_cpu_moe", Some("0")), ("split_mode", None), ("main_gpu", None),
     ("no_kv_offload", None), ("devices", None), ("tensor_split", None), ("embeddings", None),
     ("tensor_buft_overrides", None), ("no_op_offload", None), ("no_host", None), ("repack", None),
-    ("model_sha256", None),
+    ("fit_target", Some("0")), ("fit_min_ctx", Some("0")), ("model_sha256", None), ("model_type", None),
 ];
 /// What may differ, and is then listed.
 #[rustfmt::skip]
-const CIRCUMSTANCES: [&str; 15] = [
+const CIRCUMSTANCES: [&str; 16] = [
     "build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "use_mmap",
-    "use_direct_io", "load_mode", "cpu_mask", "cpu_strict", "poll", "fill", "input", "concerns",
+    "use_direct_io", "load_mode", "lazy_mode", "cpu_mask", "cpu_strict", "poll", "fill", "input", "concerns",
 ];
 /// What says which test on which model a row is.
 const IDENTITY: [&str; 5] = ["model_size", "model_n_params", "n_prompt", "n_gen", "n_depth"];
@@ -60,8 +60,18 @@ pub fn read(path: &Path) -> Result<Vec<Fields>> {
 fn spelled(row: &Fields, key: &str) -> Option<String> {
     match (key, row.get(key)?) {
         (_, Value::Null) => None,
-        // llama-bench does not say what "auto" came to.
-        ("flash_attn", value) if value == -1 => None,
+        // llama-bench does not say what "auto" came to, which is nearly always on.
+        ("flash_attn", value) if value == -1 => Some("1".into()),
+        // Only the quant: the rest of it changes between versions.
+        ("model_type", Value::String(text)) => {
+            let is_quant = |word: &&str| {
+                ["Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"].iter().any(|start| {
+                    word.strip_prefix(start)
+                        .is_some_and(|rest| rest.starts_with(|it: char| it.is_ascii_digit()))
+                })
+            };
+            text.split(' ').find(is_quant).map(str::to_owned)
+        }
         ("n_gpu_layers", value) if value.as_i64().is_some_and(|it| !(0..99).contains(&it)) => {
             Some("all".into())
         }
@@ -95,19 +105,22 @@ pub fn matches(baseline: &[Fields], rows: &[Fields]) -> Vec<Option<usize>> {
         .iter()
         .enumerate()
         .for_each(|(index, row)| free.entry(identity(row)).or_default().push(index));
-    let find = |row| {
-        let same_test = free.get_mut(&identity(row))?;
-        let alike = same_test.iter().enumerate().filter(|(_, it)| {
-            differing(&baseline[**it], row, SETTINGS.into_iter()).next().is_none()
-        });
-        let (place, _) =
-            alike.min_by_key(|(_, it)| other_differences(&baseline[**it], row).len())?;
-        Some(same_test.remove(place))
-    };
-    rows.iter().map(find).collect()
+    let mut found = vec![None; rows.len()];
+    // First the rows that differ least, which a looser match must not take away.
+    for most in 0..=CIRCUMSTANCES.len() {
+        for (row, found) in rows.iter().zip(&mut found).filter(|(_, found)| found.is_none()) {
+            let Some(same_test) = free.get_mut(&identity(row)) else { continue };
+            let fits = |&it: &usize| {
+                differing(&baseline[it], row, SETTINGS.into_iter()).next().is_none()
+                    && other_differences(&baseline[it], row).len() <= most
+            };
+            *found = same_test.iter().position(fits).map(|place| same_test.remove(place));
+        }
+    }
+    found
 }
 
-/// Why the first row that has no match has none, as far as one row of the baseline shows.
+/// How the nearest row of the baseline differs from one that has no match.
 pub fn mismatch(baseline: &[Fields], row: &Fields) -> Option<String> {
     let keys = || IDENTITY.into_iter().map(|key| (key, Some("0"))).chain(SETTINGS);
     let each = baseline.iter().map(|theirs| Vec::from_iter(differing(theirs, row, keys())));

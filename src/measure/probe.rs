@@ -112,6 +112,7 @@ impl Probe {
                 if is_observed {
                     self.observe(&mut burst.kernels_ns)?;
                 } else {
+                    self.observer.stand_aside();
                     burst.plain_ns += self.span().map(|span| span.end - span.start)?.into();
                 }
             }

@@ -163,22 +163,9 @@ impl Context {
             params.cb_eval = Some(graph::on_node);
             params.cb_eval_user_data = Rc::as_ptr(&tap).cast_mut().cast();
         })?;
+        tap.context.set(Some(context.raw));
         context.tap = Some(tap);
         Ok(context)
-    }
-
-    /// Has the tap hear of each kernel's end. Only for a context that is all on the CPU.
-    pub fn tick(&mut self) {
-        if let Some(tap) = &self.tap {
-            // SAFETY: the tap outlives the context.
-            unsafe {
-                sys::llama_set_abort_callback(
-                    self.raw,
-                    Some(graph::on_tick),
-                    Rc::as_ptr(tap).cast_mut().cast(),
-                )
-            }
-        }
     }
 
     pub(super) fn adjusted(
@@ -477,6 +464,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         self.heads = None;
+        self.tap.iter().for_each(|tap| tap.context.set(None));
         // SAFETY: both are ours alone, and freeing a null pool does nothing.
         unsafe {
             sys::llama_free(self.raw);

@@ -1,6 +1,6 @@
 //! Watches llama.cpp compute: lists the nodes of a step's graphs, and reads the clock between them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
 use std::time::Instant;
@@ -59,24 +59,57 @@ pub struct Seen {
 
 /// llama.cpp calls both hooks on the thread that decodes.
 #[derive(Default)]
-pub struct Tap(RefCell<Seen>);
+pub struct Tap {
+    seen: RefCell<Seen>,
+    /// While it lives.
+    pub(super) context: Cell<Option<*mut sys::llama_context>>,
+    /// Set where all runs on the CPU, which alone ticks after each kernel.
+    pub hears_ticks: Cell<bool>,
+}
 
 impl Tap {
     /// `stamps` is the room to keep for them, so that no timed step allocates.
     pub fn start(&self, watching: Watching, stamps: usize) {
-        self.0.replace(Seen { watching, stamps: Vec::with_capacity(stamps), ..Seen::default() });
+        self.seen.replace(Seen { watching, stamps: Vec::with_capacity(stamps), ..Seen::default() });
+        self.hook(true);
     }
 
+    /// Takes the hooks out. llama.cpp puts `on_node` back whenever it builds a graph anew.
     pub fn stop(&self) -> Seen {
-        self.0.take()
+        self.hook(false);
+        self.seen.take()
+    }
+
+    fn hook(&self, is_on: bool) {
+        unsafe extern "C" {
+            fn dyno_set_eval_callback(
+                context: *const sys::llama_context,
+                callback: sys::ggml_backend_sched_eval_callback,
+                user: *mut c_void,
+            );
+        }
+        let (Some(context), this) =
+            (self.context.get(), std::ptr::from_ref(self).cast_mut().cast())
+        else {
+            return;
+        };
+        // SAFETY: the context is alive, and keeps this tap alive.
+        unsafe {
+            dyno_set_eval_callback(context, is_on.then_some(on_node), this);
+            sys::llama_set_abort_callback(
+                context,
+                (is_on && self.hears_ticks.get()).then_some(on_tick),
+                this,
+            );
+        }
     }
 }
 
 /// # Safety
 /// `tap` is a live `Tap`.
-pub(super) unsafe extern "C" fn on_tick(tap: *mut c_void) -> bool {
+unsafe extern "C" fn on_tick(tap: *mut c_void) -> bool {
     // SAFETY: the caller's promise.
-    let mut seen = unsafe { &*tap.cast::<Tap>() }.0.borrow_mut();
+    let mut seen = unsafe { &*tap.cast::<Tap>() }.seen.borrow_mut();
     if seen.watching == Watching::Ticks {
         seen.stamps.push(Instant::now());
     }
@@ -95,7 +128,7 @@ pub(super) unsafe extern "C" fn on_node(
     tap: *mut c_void,
 ) -> bool {
     // SAFETY: the caller's promise.
-    let (mut seen, tensor) = unsafe { ((*tap.cast::<Tap>()).0.borrow_mut(), Tensor(&*tensor)) };
+    let (mut seen, tensor) = unsafe { ((*tap.cast::<Tap>()).seen.borrow_mut(), Tensor(&*tensor)) };
     let starts_graph = !std::mem::replace(&mut seen.is_in_graph, true);
     let wants_result = match seen.watching {
         Watching::Nothing => false,

@@ -1,5 +1,5 @@
-// C entry points for the parts of llama.cpp's src/llama-ext.h that we need. That header is not
-// installed, so its declarations are repeated here for the exact version that Cargo.toml pins.
+// C entry points for the parts of llama.cpp's src/llama-ext.h and src/llama-context.h that we need.
+// Those are not installed, so their declarations are repeated here for the exact version that Cargo.toml pins.
 #include <cstdlib>
 #include <exception>
 #include <map>
@@ -19,6 +19,13 @@ llama_model * llama_quant_model_from_metadata(const llama_quant_model_desc *);
 quantize_state_impl * llama_quant_init(const llama_model *, const llama_model_quantize_params *);
 void llama_quant_compute_types(quantize_state_impl *, llama_ftype, ggml_tensor **, ggml_type *, size_t);
 void llama_quant_free(quantize_state_impl *);
+
+struct llama_context { ggml_backend_sched_t get_sched() const; };
+
+// llama.h sets this callback once and for all, and even an idle one changes how a GPU runs a graph.
+extern "C" void dyno_set_eval_callback(const llama_context * context, ggml_backend_sched_eval_callback callback, void * user) {
+    ggml_backend_sched_set_eval_callback(context->get_sched(), callback, user);
+}
 
 extern "C" void dyno_memory_breakdown(
         const llama_context * context,

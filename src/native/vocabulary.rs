@@ -57,6 +57,10 @@ impl Vocabulary {
         self.0.safe().vocab().token_to_piece_into(LlamaToken(token as i32), text, true, None);
     }
 
+    pub fn is_control(&self, token: u32) -> bool {
+        self.0.safe().vocab().is_control(LlamaToken(token as i32))
+    }
+
     pub fn ends_text(&self, token: u32) -> bool {
         self.0.safe().vocab().is_eog(LlamaToken(token as i32))
     }

@@ -24,6 +24,8 @@ pub struct Breakdown<'a> {
 pub struct Total {
     pub count: usize,
     pub time_ns: f64,
+    /// Of the kernels whose work is known, which the figures below are about.
+    counted_ns: f64,
     pub bytes: Option<Bytes>,
     pub operations: Option<u64>,
     /// The least time that the hardware allows, from the kernels that each bound limits.
@@ -33,12 +35,12 @@ pub struct Total {
 
 impl Total {
     pub fn gb_per_s(&self) -> Option<f64> {
-        let bytes = self.bytes.filter(|&bytes| bytes > Bytes::ZERO && self.time_ns > 0.0)?;
-        Some(bytes.0 as f64 / self.time_ns)
+        let bytes = self.bytes.filter(|&bytes| bytes > Bytes::ZERO && self.counted_ns > 0.0)?;
+        Some(bytes.0 as f64 / self.counted_ns)
     }
 
     pub fn gops(&self) -> Option<f64> {
-        Some(self.operations.filter(|_| self.time_ns > 0.0)? as f64 / self.time_ns)
+        Some(self.operations.filter(|_| self.counted_ns > 0.0)? as f64 / self.counted_ns)
     }
 
     /// The limit that counts most, and how much of the speed that the limits allow was reached.
@@ -46,7 +48,7 @@ impl Total {
         let least = self.memory_ns + self.arithmetic_ns;
         let bound =
             if self.memory_ns >= self.arithmetic_ns { Bound::Memory } else { Bound::Arithmetic };
-        (least > 0.0 && self.time_ns > 0.0).then(|| (bound, least / self.time_ns))
+        (least > 0.0 && self.counted_ns > 0.0).then(|| (bound, least / self.counted_ns))
     }
 }
 
@@ -96,6 +98,7 @@ impl<'a> Breakdown<'a> {
         total.count += 1;
         total.time_ns += time_ns;
         let Some(Work { bytes, operations, is_integer }) = kernel.work else { return };
+        total.counted_ns += time_ns;
         *total.bytes.get_or_insert_default() += bytes;
         *total.operations.get_or_insert_default() += operations;
         let Some(ceiling) = kernel.device.as_ref().and_then(|name| self.ceiling_of(name)) else {
@@ -105,6 +108,8 @@ impl<'a> Breakdown<'a> {
         let reading = bytes.0 as f64 / ceiling.read_gb_per_s;
         match peak.map(|peak| operations as f64 / peak) {
             Some(computing) if computing > reading => total.arithmetic_ns += computing,
+            // Only with one token is it plain that arithmetic is not the limit.
+            None if self.tokens() > Tokens(1) => {}
             _ => total.memory_ns += reading,
         }
     }
@@ -129,22 +134,26 @@ impl<'a> Breakdown<'a> {
         self.rate_at(self.step_ns)
     }
 
-    pub fn gb_per_s(&self) -> f64 {
-        self.profile.listing.bytes.0 as f64 / self.step_ns
+    pub fn gb_per_s(&self) -> Option<f64> {
+        Some(self.profile.listing.bytes?.0 as f64 / self.step_ns)
     }
 
     pub fn bandwidth_utilisation(&self) -> Option<f64> {
-        Some(self.gb_per_s() / self.ceiling()?.read_gb_per_s)
+        Some(self.gb_per_s()? / self.ceiling()?.read_gb_per_s)
     }
 
     /// What limits the step, and its rate if every kernel ran at its bound.
     pub fn limit(&self) -> Option<(Bound, Rate)> {
         let (total, reading) = (self.total(), self.bandwidth_utilisation()? * self.step_ns);
+        let knows_arithmetic = total.operations.is_some() && self.ceiling()?.integer_gops.is_some();
+        if self.tokens() > Tokens(1) && !knows_arithmetic {
+            return None;
+        }
         let (bound, share) = total.bound().unwrap_or((Bound::Memory, 0.0));
-        Some((bound, self.rate_at(reading.max(share * total.time_ns))))
+        Some((bound, self.rate_at(reading.max(share * total.counted_ns))))
     }
 
     pub fn fits_in_cache(&self) -> Option<bool> {
-        Some(self.profile.listing.bytes <= self.ceiling()?.cache_bytes?)
+        Some(self.profile.listing.bytes? <= self.ceiling()?.cache_bytes?)
     }
 }

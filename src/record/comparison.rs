@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Row};
+use super::{Pass, Record, Row};
 use crate::stats::{self, Ratio, Risk, Verdict};
 use crate::units::{Bytes, Sha256};
 
@@ -15,6 +15,8 @@ pub struct Rules {
     pub margin: f64,
     /// Whether the number of rounds depended on what they showed.
     pub stops_early: bool,
+    /// In a race that may stop early, the round with which its time ran out.
+    pub last_round: Option<usize>,
     /// False where the sides did not fit in memory together, and were loaded in turn.
     pub is_interleaved: bool,
 }
@@ -25,12 +27,24 @@ impl Rules {
         if row.error().or(baseline.error()).is_some() {
             return None;
         }
-        let rounds = row.passes.iter().zip(&baseline.passes).filter_map(|(ours, theirs)| {
-            let logs = row.slice_rates(ours).zip(baseline.slice_rates(theirs));
-            stats::trimmed_mean(&Vec::from_iter(logs.map(|(ours, theirs)| (ours / theirs).ln())))
-        });
-        let interval = if self.stops_early { Ratio::at_any_time } else { Ratio::of_pairs };
-        interval(&Vec::from_iter(rounds), self.risk)
+        let interval = |logs: &[f64], risk| match self.stops_early {
+            true => Ratio::in_race(logs, risk, self.last_round == Some(logs.len())),
+            false => Ratio::of_pairs(logs, risk),
+        };
+        let by = |of_round: &dyn Fn(&Pass, &Pass) -> Option<f64>| {
+            let rounds = row.passes.iter().zip(&baseline.passes);
+            interval(&Vec::from_iter(rounds.filter_map(|(a, b)| of_round(a, b))), self.risk)
+        };
+        let typical = by(&|ours, theirs| {
+            let rates = row.slice_rates(ours).zip(baseline.slice_rates(theirs));
+            stats::trimmed_mean(&Vec::from_iter(rates.map(|(ours, theirs)| (ours / theirs).ln())))
+        })?;
+        // Stalls that one side has in round after round are its own, and count.
+        let total =
+            by(&|ours, theirs| Some((row.rate_of(ours)?.0 / baseline.rate_of(theirs)?.0).ln()))?;
+        let agree =
+            total.interval.zip(typical.interval).is_none_or(|(a, b)| a.0 <= b.1 && b.0 <= a.1);
+        Some(if agree { typical } else { total })
     }
 
     pub fn verdict(&self, row: &Row, baseline: &Row) -> Verdict {
@@ -38,10 +52,11 @@ impl Rules {
     }
 }
 
-/// Each variant has a row for every test, in the same order. The first is the baseline.
+/// Each variant has a row for every test, in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Comparison {
-    pub rules: Rules,
+    /// For each test.
+    pub rules: Vec<Rules>,
     pub variants: Vec<Variant>,
     /// Of the text that quality was measured on.
     pub text_sha256: Option<Sha256>,
@@ -50,6 +65,8 @@ pub struct Comparison {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Variant {
     pub rows: Vec<usize>,
+    /// The variant that its speed is set against. Quality is set against the first.
+    pub baseline: Option<usize>,
     pub quality: Option<Quality>,
 }
 
@@ -97,15 +114,21 @@ impl Variant {
 }
 
 impl Comparison {
+    /// Those of the test that this row is of.
+    pub fn rules_of(&self, row: usize) -> Rules {
+        let test = self.variants.iter().find_map(|it| it.rows.iter().position(|&own| own == row));
+        self.rules[test.unwrap_or_default()]
+    }
+
     /// The first other variant that is no worse in speed, memory and divergence, and better in one.
     pub fn beaten_by(&self, record: &Record, variant: usize) -> Option<usize> {
         let costs = |it: &Variant| Some((it.memory(record)?, it.quality?.kl_divergence()));
         let ours = &self.variants[variant];
         let (memory, divergence) = costs(ours)?;
         self.variants.iter().position(|rival| {
-            let rows = rival.rows.iter().zip(&ours.rows);
+            let rows = rival.rows.iter().zip(&ours.rows).zip(&self.rules);
             let speeds = Vec::from_iter(
-                rows.map(|(&a, &b)| self.rules.verdict(&record.rows[a], &record.rows[b])),
+                rows.map(|((&a, &b), rules)| rules.verdict(&record.rows[a], &record.rows[b])),
             );
             costs(rival).is_some_and(|theirs| {
                 let is_better = speeds.contains(&Verdict::Faster) || theirs != (memory, divergence);
@@ -140,8 +163,8 @@ pub enum Fate {
     Finalist(usize),
     /// The heats did not tell it from the finalists.
     Close,
-    /// With its rate over the leader's when it was dropped.
-    Slower(f64),
+    /// With its rate over the leader's, unless it was dropped on a short prompt.
+    Slower(Option<f64>),
     /// In this test it does the very work of the candidate with this index.
     SameAs(usize),
     /// Its row has the reason.

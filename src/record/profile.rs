@@ -71,8 +71,8 @@ impl Kernel {
 pub struct Listing {
     pub method: Method,
     pub kernels: Vec<Kernel>,
-    /// What the whole step reads of weights and caches.
-    pub bytes: Bytes,
+    /// What the whole step reads of weights and caches, where that is known.
+    pub bytes: Option<Bytes>,
 }
 
 /// What a device was measured to do at best, with a row's threads.

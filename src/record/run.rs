@@ -57,6 +57,8 @@ pub struct Transcript {
     pub prompt_sha256: Sha256,
     /// What the cache held when the clock started, by the engine's count.
     pub cached_tokens: Tokens,
+    /// The largest after the prompt. Anything left over in a cache would change it.
+    pub top_logit: f32,
     pub costs: Costs,
     pub streams: Vec<Stream>,
     pub drafts: Drafts,
@@ -251,6 +253,7 @@ mod tests {
             prompt_tokens: Tokens(100),
             prompt_sha256: Sha256::of(""),
             cached_tokens: Tokens(60),
+            top_logit: 0.0,
             costs: Costs { prefill_ns, decode_ns, ..Costs::default() },
             streams: vec![stream(&[500, 600, 700, 1000]), stream(&[500, 600])],
             drafts: Drafts::default(),

@@ -20,10 +20,13 @@ pub struct Finding {
     details: Fields,
 }
 
+#[derive(Default)]
 pub struct Findings {
     pub all: Vec<Finding>,
     pub text: String,
     pub notes: Vec<String>,
+    /// A line for each file that lacks some of the baseline's rows.
+    missing: Vec<String>,
 }
 
 impl Findings {
@@ -56,7 +59,7 @@ impl Findings {
             }
             Some(_) => None,
         };
-        self.all.iter().filter_map(line).collect()
+        self.all.iter().filter_map(line).chain(self.missing.clone()).collect()
     }
 }
 
@@ -101,14 +104,12 @@ fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, 
     table.right("t/s", rows.iter().map(|row| or_absent(row.estimate(None).map(|it| it.mean))));
     table.right("rounds", rows.iter().map(|row| row.passes.len()));
     let judged = lines.iter().map(|&(variant, row, baseline)| {
-        let (row, baseline) = (&record.rows[row], &record.rows[baseline]);
-        match (row.error(), variant) {
+        let (rules, row, baseline) =
+            (comparison.rules_of(row), &record.rows[row], &record.rows[baseline]);
+        match (row.error(), comparison.variants[variant].baseline) {
             (Some(_), _) => (None, "failed".to_owned()),
-            (_, 0) => (None, "baseline".to_owned()),
-            _ => (
-                comparison.rules.ratio(row, baseline),
-                comparison.rules.verdict(row, baseline).to_string(),
-            ),
+            (_, None) => (None, "baseline".to_owned()),
+            _ => (rules.ratio(row, baseline), rules.verdict(row, baseline).to_string()),
         }
     });
     add_verdicts(&mut table, &Vec::from_iter(judged));
@@ -136,15 +137,13 @@ fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, 
 
 pub fn live(record: &Record) -> Findings {
     let Some(comparison) = &record.comparison else {
-        return Findings { all: Vec::new(), text: String::new(), notes: Vec::new() };
+        return Findings::default();
     };
-    let (rules, baselines) = (comparison.rules, &comparison.variants[0].rows);
-    let lines = baselines.iter().enumerate().flat_map(|(test, &baseline)| {
-        comparison
-            .variants
-            .iter()
-            .enumerate()
-            .map(move |(variant, it)| (variant, it.rows[test], baseline))
+    let (rules, variants) = (comparison.rules[0], &comparison.variants);
+    let baseline_of = |variant: usize| variants[variant].baseline.unwrap_or(variant);
+    let lines = (0..variants[0].rows.len()).flat_map(|test| {
+        (0..variants.len())
+            .map(move |it| (it, variants[it].rows[test], variants[baseline_of(it)].rows[test]))
     });
     let lines = Vec::from_iter(lines);
     let side = |variant, row: usize| {
@@ -153,7 +152,8 @@ pub fn live(record: &Record) -> Findings {
         side
     };
     let finding = |&(variant, index, baseline): &(usize, usize, usize)| {
-        let (row, first) = (&record.rows[index], &record.rows[baseline]);
+        let (rules, row, first) =
+            (comparison.rules_of(index), &record.rows[index], &record.rows[baseline]);
         let mut details = fields(json!({
             "test": row.test.to_string(),
             "variant": variant + 1,
@@ -164,7 +164,9 @@ pub fn live(record: &Record) -> Findings {
             "interleaved": rules.is_interleaved,
         }));
         details.extend(fields(quality_fields(record, comparison, variant)));
-        details.extend(fields(json!({ "a": side(0, baseline), "b": side(variant, index) })));
+        details.extend(fields(
+            json!({ "a": side(baseline_of(variant), baseline), "b": side(variant, index) }),
+        ));
         let label = format!("#{} at {}", variant + 1, row.test);
         Finding {
             label,
@@ -173,7 +175,8 @@ pub fn live(record: &Record) -> Findings {
             details,
         }
     };
-    let all = Vec::from_iter(lines.iter().filter(|(variant, ..)| *variant > 0).map(finding));
+    let all =
+        Vec::from_iter(lines.iter().filter(|(_, row, baseline)| row != baseline).map(finding));
 
     let other_builds = record.rows.iter().filter_map(|row| row.build.as_ref());
     let other_builds = other_builds
@@ -185,7 +188,12 @@ pub fn live(record: &Record) -> Findings {
         comparison.variants[0].quality.map(|it| format!("quality is over {} tokens", it.tokens)),
     ];
     let notes = notes.into_iter().flatten().chain(other_builds.collect::<BTreeSet<_>>()).collect();
-    Findings { all, text: live_table(record, comparison, &lines).to_string(), notes }
+    Findings {
+        all,
+        text: live_table(record, comparison, &lines).to_string(),
+        notes,
+        missing: Vec::new(),
+    }
 }
 
 fn text_of(row: &Fields, key: &str) -> Option<String> {
@@ -237,7 +245,7 @@ pub fn saved(files: &[(String, Vec<Fields>)], margin: f64) -> Result<Findings> {
     let [(first, baseline), others @ ..] = files else {
         return Err(Error::Usage("name two result files".into()));
     };
-    let (mut lines, mut notes) = (Vec::new(), Vec::new());
+    let (mut lines, mut notes, mut missing) = (Vec::new(), Vec::new(), Vec::new());
     for (name, rows) in others {
         let matches = saved::matches(baseline, rows);
         let matched = matches.iter().flatten().count();
@@ -253,6 +261,11 @@ pub fn saved(files: &[(String, Vec<Fields>)], margin: f64) -> Result<Findings> {
             rows.iter()
                 .zip(matches)
                 .filter_map(|(row, it)| Some((name.as_str(), &baseline[it?], row))),
+        );
+        missing.extend(
+            (matched < baseline.len()).then(|| {
+                format!("{name} lacks {} of the baseline's rows", baseline.len() - matched)
+            }),
         );
         for (file, count) in
             [(first, baseline.len()), (name, rows.len())].into_iter().filter(|it| it.1 > matched)
@@ -290,5 +303,5 @@ pub fn saved(files: &[(String, Vec<Fields>)], margin: f64) -> Result<Findings> {
     // In the text too, since that is what a pull request gets.
     let remarks =
         String::from_iter(notes.iter().map(|note| format!("- {}\n", super::table::escape(note))));
-    Ok(Findings { text: format!("{}\n{remarks}", saved_table(&lines, &all)), all, notes })
+    Ok(Findings { text: format!("{}\n{remarks}", saved_table(&lines, &all)), all, notes, missing })
 }

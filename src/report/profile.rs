@@ -144,11 +144,14 @@ fn overview(record: &Record, all: &[(String, Breakdown)]) -> Table {
 }
 
 fn what_limits(breakdown: &Breakdown) -> String {
-    let (bytes, speed) = (breakdown.profile.listing.bytes, breakdown.gb_per_s());
+    let Some((bytes, speed)) = breakdown.profile.listing.bytes.zip(breakdown.gb_per_s()) else {
+        return "Limit: unknown, since what this engine reads of this model cannot be counted."
+            .into();
+    };
     let reads = format!("a step reads {bytes} at {speed:.1} GB/s");
     let (Some((bound, most)), Some(ceiling)) = (breakdown.limit(), breakdown.ceiling()) else {
         return format!(
-            "Limit: unknown, since the bandwidth of its devices was not measured; {reads}."
+            "Limit: unknown, since its devices' bandwidth or arithmetic peak is; {reads}."
         );
     };
     let (bandwidth, share) = (ceiling.read_gb_per_s, 100.0 * speed / ceiling.read_gb_per_s);
@@ -191,12 +194,15 @@ fn where_time_goes(breakdown: &Breakdown) -> String {
 
 fn how_observed(breakdown: &Breakdown) -> String {
     let method = match breakdown.profile.listing.method {
+        Method::Ticks if breakdown.row.settings.n_threads > 1 => {
+            "a tick after each kernel, so that waiting for other threads counts for the next"
+        }
         Method::Ticks => "a tick after each kernel",
         Method::Spans => "candle's tracing spans",
         Method::Synchronized => {
             "waiting for each node, which defeats fusion and overstates small ones"
         }
-        Method::DeviceTimestamps => "the device's timestamps",
+        Method::DeviceTimestamps => "the device's timestamps, which name no layer, role or bytes",
     };
     let cost = |ratio: f64| format!("{:+.1}%", 100.0 * (ratio - 1.0));
     let range = breakdown

@@ -145,6 +145,7 @@ fn speculation(record: &Record) -> Option<Table> {
         "verdict",
         all().map(|it| or_absent(it.speed_up(record).map(|it| it.verdict(DEFAULT_MARGIN)))),
     );
+    table.right("longest", all().map(|series| series.drafting.most));
     table.right("drafted", drafts().map(|drafts| drafts.totals().0));
     table.right(
         "accepted",
@@ -170,8 +171,10 @@ fn speculation(record: &Record) -> Option<Table> {
 
 fn sameness(record: &Record, series: &Series) -> Option<String> {
     let Some(divergence) = series.measured().find_map(|run| run.divergence) else {
-        let compared = (0..series.runs.len()).find_map(|run| series.is_identical(record, run));
-        return compared.map(|_| "identical".into());
+        let mut measured = (0..series.runs.len()).filter(|&run| !series.runs[run].is_warm_up);
+        return measured
+            .any(|run| series.is_identical(record, run) == Some(true))
+            .then(|| "identical".into());
     };
     let gap = divergence.logit_gap.map(|gap| format!(", where the logits are {gap:.3} apart"));
     Some(format!("differs after {} tokens{}", divergence.common_tokens, gap.unwrap_or_default()))

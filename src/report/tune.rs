@@ -15,7 +15,7 @@ struct Place<'a> {
     /// `best`, `tie`, `slower` or `failed`.
     standing: &'static str,
     reason: String,
-    /// Its rate over the best's.
+    /// Its rate over the best's, or over the leader's when it was dropped.
     ratio: Option<Ratio>,
 }
 
@@ -34,9 +34,11 @@ fn place<'a>(record: &'a Record, tuning: &Tuning, index: usize) -> Place<'a> {
                 ratio,
             )
         }
-        (Fate::Slower(value), _) => {
-            ("slower", "dropped in the heats".into(), Some(Ratio { value, interval: None }))
-        }
+        (Fate::Slower(value), _) => (
+            "slower",
+            "dropped in the heats".into(),
+            value.map(|value| Ratio { value, interval: None }),
+        ),
         (Fate::Close, _) => ("tie", "not told apart in the heats".into(), None),
         (Fate::Finalist(_), _) if best.is_some_and(|(best, _)| best == index) => {
             ("best", String::new(), None)
@@ -59,7 +61,7 @@ fn places<'a>(record: &'a Record, tuning: &Tuning) -> Vec<Place<'a>> {
     let order = |it: &Place| {
         ["best", "tie", "slower", "failed"].iter().position(|name| *name == it.standing)
     };
-    let speed = |it: &Place| it.ratio.map_or(1.0, |ratio| ratio.value);
+    let speed = |it: &Place| it.ratio.map_or(0.0, |ratio| ratio.value);
     places.sort_by(|a, b| order(a).cmp(&order(b)).then(speed(b).total_cmp(&speed(a))));
     places
 }
@@ -76,7 +78,7 @@ fn table(record: &Record, tuning: &Tuning) -> Table {
     add_settings(&mut table, &rows);
     table.right("t/s", rows.iter().map(|row| or_absent(row.estimate(None).map(|it| it.mean))));
     table.sparse(
-        "of the best",
+        "of the leader",
         places.iter().map(|it| it.ratio.map(|ratio| format!("{:.3}", ratio.value))),
     );
     table.sparse("interval", places.iter().map(|place| place.ratio.and_then(interval)));
@@ -157,7 +159,7 @@ pub fn json(record: &Record) -> Fields {
             "number": place.number,
             "standing": place.standing,
             "reason": place.reason,
-            "ratio_to_best": place.ratio.map(|it| it.value),
+            "ratio_to_leader": place.ratio.map(|it| it.value),
         })));
         row
     };

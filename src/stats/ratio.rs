@@ -44,12 +44,26 @@ pub struct Ratio {
 /// Differences within this share count as none.
 pub const DEFAULT_MARGIN: f64 = 0.02;
 
+/// The part of a race's risk that is spent on stopping early.
+const EARLY_SHARE: f64 = 0.3;
+
 fn quantile(freedom: f64, Risk(risk): Risk) -> Option<f64> {
     let level = 1.0 - risk / 2.0;
     if freedom.is_infinite() {
         return Some(Normal::standard().inverse_cdf(level));
     }
     Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(level))
+}
+
+/// The radius, in sample deviations, of Wang and Ramdas's confidence sequence for the t-test
+/// (arXiv:2310.03722). It has none for the first few values.
+fn deviations_at_any_time(count: usize, Risk(risk): Risk) -> Option<f64> {
+    /// Of the prior. This one is narrowest from ten to thirty values.
+    const PRECISION: f64 = 0.25;
+    let (count, weight) = (count as f64, count as f64 + PRECISION);
+    let threshold = (risk * risk * PRECISION / weight).powf(count.recip());
+    let room = threshold * weight - PRECISION;
+    (room > 0.0).then(|| ((count - 1.0) / count * weight * (1.0 - threshold) / room).sqrt())
 }
 
 impl Ratio {
@@ -65,19 +79,16 @@ impl Ratio {
         Some(Self::of_logarithms(mean(logs)?, radius()))
     }
 
-    /// As `of_pairs`, but it may be looked at after every pair: the chance that it ever misses is
-    /// `risk`. This is the confidence sequence of Wang and Ramdas for the t-test (arXiv:2310.03722).
-    pub fn at_any_time(logs: &[f64], Risk(risk): Risk) -> Option<Self> {
-        /// The prior's precision. This one is narrowest from ten to thirty pairs.
-        const PRECISION: f64 = 0.25;
-        let (count, weight) = (logs.len() as f64, logs.len() as f64 + PRECISION);
-        let threshold = (risk * risk * PRECISION / weight).powf(count.recip());
-        let room = threshold * weight - PRECISION;
-        let variance = deviation(logs).map(|it| it * it * (count - 1.0) / count);
-        let radius = variance
-            .filter(|_| room > 0.0)
-            .map(|it| (it * weight * (1.0 - threshold) / room).sqrt());
-        Some(Self::of_logarithms(mean(logs)?, radius))
+    /// As `of_pairs`, for a race that is looked at after every pair: the chance that any look misses
+    /// is `risk`. Most of that is kept for the last, whose moment must not depend on the ratios.
+    pub fn in_race(logs: &[f64], Risk(risk): Risk, is_last_look: bool) -> Option<Self> {
+        if is_last_look {
+            return Self::of_pairs(logs, Risk((1.0 - EARLY_SHARE) * risk));
+        }
+        let radius = || {
+            Some(deviations_at_any_time(logs.len(), Risk(EARLY_SHARE * risk))? * deviation(logs)?)
+        };
+        Some(Self::of_logarithms(mean(logs)?, radius()))
     }
 
     /// From two separate means, each with its 95% margin.
@@ -145,7 +156,8 @@ mod tests {
                 times[0] - times[1]
             };
             rounds.extend(trimmed_mean(&Vec::from_iter((0..8).map(cycle))));
-            match Ratio::at_any_time(&rounds, risk).unwrap().verdict(DEFAULT_MARGIN) {
+            match Ratio::in_race(&rounds, risk, rounds.len() == 40).unwrap().verdict(DEFAULT_MARGIN)
+            {
                 Verdict::Inconclusive => {}
                 known => return known,
             }

@@ -188,9 +188,13 @@ impl Panel<'_> {
             row.passes.push(attempt.pass);
         }
 
-        let readings = record.telemetry.as_ref().map(|_| row.telemetry.len());
+        let readings = record.telemetry.as_ref().map(|_| &row.telemetry[..]);
+        let series = &record.series[record.series.len() - self.assignments.len() + attempt.rig];
+        let first = series.runs.iter().find_map(|run| run.transcript.as_ref());
         let mode = self.assignments[attempt.rig].drafting.mode;
-        run.checks = self.job.examiner.checks(&transcript, mode, readings);
+        // The forecast is of a plain context.
+        row.memory.take_if(|_| mode != Speculation::None);
+        run.checks = self.job.examiner.checks(&transcript, mode, first, readings);
         run.transcript = Some(transcript);
         let failed = run.checks.iter().filter(|check| check.status == Outcome::Failed);
         let failed =

@@ -11,14 +11,14 @@ use crate::error::{Error, Result, refuse_first};
 use crate::record::{
     Comparison, EngineBuild, Fill, Record, Redactor, Row, Rules, Sampling, Test, Variant,
 };
-use crate::stats::{DEFAULT_MARGIN, Risk, Verdict};
+use crate::stats::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
 use crate::telemetry::Clock;
 use crate::units::Nanos;
 use crate::worker::{Placement, Request};
 
 /// The chance of any wrong verdict in a whole comparison.
 const RISK: Risk = Risk(0.01);
-/// Fewer give no interval.
+/// Whatever the budget, since fewer give a very wide interval.
 const LEAST_ROUNDS: usize = 5;
 const MOST_ROUNDS: usize = 1000;
 /// A verdict whose interval is wider than this gets up to half the budget to narrow it.
@@ -34,20 +34,23 @@ pub struct CompareStudy {
     /// Exactly so many, in place of stopping when the verdict is known.
     pub rounds: Option<u32>,
     pub margin: f64,
-    /// Another build of llm-dyno, which runs every case too.
+    /// A ratio that matters, such as a gate's. Rounds go on while an interval holds it.
+    pub threshold: Option<f64>,
+    /// Another build of llm-dyno, which runs every case too and is set against this one's.
     pub other_program: Option<PathBuf>,
     pub quality: Option<QualityText>,
 }
 
 impl CompareStudy {
     pub fn new(tests: Vec<Test>) -> Self {
-        let budget = Nanos::from_millis(18_000);
+        let budget = Nanos::from_millis(19_000);
         Self {
             tests,
             fill: None,
             budget,
             rounds: None,
             margin: DEFAULT_MARGIN,
+            threshold: None,
             other_program: None,
             quality: None,
         }
@@ -94,9 +97,8 @@ impl CompareStudy {
                     let row = Row::new(model, Redactor::settings(&case.settings), test);
                     record.rows.push(Row { build: build.clone(), ..row });
                     Lane {
-                        model,
-                        settings: case.settings.clone(),
-                        rows: vec![record.rows.len() - 1],
+                        is_foreign: build.is_some(),
+                        ..Lane::new(model, &case.settings, record.rows.len() - 1)
                     }
                 });
                 sides.push(Vec::from_iter(lanes));
@@ -120,6 +122,14 @@ impl CompareStudy {
         Ok(record)
     }
 
+    /// Each variant that has a baseline, with that.
+    fn pairs(&self, variants: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let by_binary = self.other_program.is_some();
+        (1..variants)
+            .step_by(1 + usize::from(by_binary))
+            .map(move |it| (it, if by_binary { it - 1 } else { 0 }))
+    }
+
     /// `sides` has a lane for each variant and test.
     fn race_all(
         &self,
@@ -128,12 +138,13 @@ impl CompareStudy {
         observer: &mut dyn FnMut(&Record),
     ) -> Result<()> {
         let of_test = |test: usize| Vec::from_iter(sides.iter().map(|lanes| lanes[test].clone()));
-        let plans = (0..self.tests.len()).map(|test| track.plan(of_test(test), Loading::Apart));
+        let plans = (0..self.tests.len()).map(|test| track.plan(of_test(test), Loading::Paired));
         let plans = plans.collect::<Result<Vec<_>>>()?;
         let rules = Rules {
-            risk: RISK.shared_by((sides.len() - 1) * self.tests.len()),
+            risk: RISK.shared_by(self.pairs(sides.len()).count() * self.tests.len()),
             margin: self.margin,
             stops_early: self.rounds.is_none(),
+            last_round: None,
             is_interleaved: plans.iter().all(|waves| waves.len() <= 1),
         };
         let qualities = self
@@ -143,16 +154,19 @@ impl CompareStudy {
             .transpose()?;
         let variant = |(index, lanes): (usize, &Vec<Lane>)| Variant {
             rows: lanes.iter().map(|lane| lane.rows[0]).collect(),
+            baseline: self.pairs(sides.len()).find(|pair| pair.0 == index).map(|pair| pair.1),
             quality: qualities.as_ref().and_then(|all| all[index]),
         };
         let (variants, text_sha256) = (
             sides.iter().enumerate().map(variant).collect(),
             self.quality.as_ref().map(QualityText::sha256),
         );
-        track.record.comparison = Some(Comparison { rules, variants, text_sha256 });
+        track.record.comparison =
+            Some(Comparison { rules: vec![rules; plans.len()], variants, text_sha256 });
 
         for (test, waves) in plans.iter().enumerate() {
-            self.race(track, &of_test(test), waves, rules, observer)?;
+            let ended = self.race(track, &of_test(test), waves, rules, observer)?;
+            track.record.comparison.iter_mut().for_each(|it| it.rules[test] = ended);
         }
         Ok(())
     }
@@ -162,41 +176,50 @@ impl CompareStudy {
         track: &mut Track,
         lanes: &[Lane],
         waves: &[Vec<Lane>],
-        rules: Rules,
+        mut rules: Rules,
         observer: &mut dyn FnMut(&Record),
-    ) -> Result<()> {
-        let (baseline, rivals) = (&lanes[0], &lanes[1..]);
-        let (start, budget) = (track.clock.now(), self.budget.seconds() * rivals.len() as f64);
+    ) -> Result<Rules> {
+        let mut open = Vec::from_iter(self.pairs(lanes.len()).map(|(a, b)| [&lanes[a], &lanes[b]]));
+        let (start, budget) = (track.clock.now(), self.budget.seconds() * open.len() as f64);
         let mut schedule = None;
         for rounds in 1..=MOST_ROUNDS {
-            if !track.is_racing(baseline) || !rivals.iter().any(|lane| track.is_racing(lane)) {
+            open.retain(|pair| pair.iter().all(|lane| track.is_racing(lane)));
+            if open.is_empty() {
                 break;
             }
+            // Variants that are set against each other too must all be in every round.
+            let is_needed = |lane: &Lane| {
+                self.quality.is_some() || open.iter().flatten().any(|it| it.rows == lane.rows)
+            };
+            lanes.iter().filter(|lane| !is_needed(lane)).for_each(|lane| track.finish(lane));
             track.round(waves, &mut schedule)?;
             observer(track.record);
+
             // With the next round, so that the budget is kept.
             let share = (track.clock.now() - start).seconds() / budget * (rounds + 1) as f64
                 / rounds as f64;
-            let is_settled = |lane: &Lane| {
-                let (row, baseline) = (track.row(lane), track.row(baseline));
-                let interval = rules.ratio(row, baseline).and_then(|ratio| ratio.interval);
-                let is_precise = interval.is_some_and(|(low, high)| high / low <= PRECISE);
-                rules.verdict(row, baseline) != Verdict::Inconclusive
-                    && (is_precise || share >= 0.5)
-            };
-            let is_done = |lane: &&Lane| match self.rounds {
-                Some(wanted) => rounds >= wanted as usize,
-                None => is_settled(lane) || rounds >= LEAST_ROUNDS && share >= 1.0,
-            };
-            let done = Vec::from_iter(rivals.iter().filter(is_done));
-            // Variants that are set against each other too must all be in every round.
-            if self.quality.is_none()
-                || rivals.iter().all(|it| !track.is_racing(it) || is_done(&it))
-            {
-                done.into_iter().for_each(|lane| track.finish(lane));
-            }
+            let is_spent = share >= 1.0 && rounds >= LEAST_ROUNDS || rounds == MOST_ROUNDS;
+            rules.last_round = is_spent.then_some(rounds);
+            open.retain(|[lane, baseline]| match self.rounds {
+                Some(wanted) => rounds < wanted as usize,
+                None => {
+                    !is_spent
+                        && !self
+                            .is_settled(rules.ratio(track.row(lane), track.row(baseline)), share)
+                }
+            });
         }
         lanes.iter().for_each(|lane| track.finish(lane));
-        Ok(())
+        Ok(rules)
+    }
+
+    /// `share` is that of the budget that is spent.
+    fn is_settled(&self, ratio: Option<Ratio>, share: f64) -> bool {
+        let Some((ratio, (low, high))) = ratio.and_then(|it| Some((it, it.interval?))) else {
+            return false;
+        };
+        ratio.verdict(self.margin) != Verdict::Inconclusive
+            && (high / low <= PRECISE || share >= 0.5)
+            && self.threshold.is_none_or(|threshold| !(low..high).contains(&threshold))
     }
 }

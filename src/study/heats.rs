@@ -20,14 +20,18 @@ pub(super) struct Standing {
     pub lane: Lane,
     /// Of its rates, by the logarithm.
     mean: f64,
-    /// Its rate over the leader's, if it was dropped.
-    pub behind: Option<f64>,
+    /// Set if it was dropped: its rate over the leader's, unless that was on a short prompt.
+    pub behind: Option<Option<f64>>,
 }
 
-impl Standing {
-    /// Higher is better.
-    pub fn rank(&self) -> f64 {
-        if self.behind.is_some() { f64::MIN } else { self.mean }
+/// Sorts the fastest of all waves first, and drops those that another wave's leader leaves behind.
+pub(super) fn rank(standings: &mut [Standing]) {
+    standings.sort_by(|a, b| {
+        a.behind.is_some().cmp(&b.behind.is_some()).then(b.mean.total_cmp(&a.mean))
+    });
+    let leader = standings.first().map_or(0.0, |first| first.mean);
+    for standing in standings.iter_mut().filter(|it| leader - it.mean > BEHIND.ln()) {
+        standing.behind.get_or_insert(Some((standing.mean - leader).exp()));
     }
 }
 
@@ -84,12 +88,12 @@ pub(super) fn run(
                 .iter()
                 .filter(|it| rest(it.0) == rest(seat))
                 .fold(speed, |best, it| best.max(it.1));
-            behind[seat] = (leader - speed > FAR_BEHIND.ln()).then(|| (speed - leader).exp());
+            behind[seat] = (leader - speed > FAR_BEHIND.ln()).then_some(None);
         }
     }
 
     let (mut logs, mut end) = (vec![Vec::new(); all.len()], None);
-    let racing = |track: &Track, heat: &Heat, behind: &[Option<f64>]| {
+    let racing = |track: &Track, heat: &Heat, behind: &[Option<Option<f64>>]| {
         Vec::from_iter(
             all.iter()
                 .copied()
@@ -115,7 +119,7 @@ pub(super) fn run(
         for (&seat, mean) in
             seats.iter().zip(means).filter(|(_, mean)| may_drop && leader - mean > allowed)
         {
-            behind[seat] = Some((mean - leader).exp());
+            behind[seat] = Some(Some((mean - leader).exp()));
             track.close(&mut heat, seat);
         }
         let now = track.clock.now().seconds();

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 
 use super::Runner;
-use super::lanes::Lane;
+use super::lanes::{Lane, Loading};
 use super::watch::Watch;
 use crate::error::Result;
 use crate::model::Model;
@@ -25,18 +25,52 @@ pub struct Hosts<'a> {
     running: Option<usize>,
 }
 
+/// All end at once, and each is then waited for.
+impl Drop for Hosts<'_> {
+    fn drop(&mut self) {
+        self.slots.iter_mut().flat_map(|slot| &mut slot.host).for_each(Host::dismiss);
+    }
+}
+
 impl<'a> Hosts<'a> {
-    /// Lanes share a host where they can share their weights.
-    pub fn shared(runner: &'a Runner, models: &'a [Model], lanes: &[Lane]) -> Self {
-        let first = |lane| lanes.iter().position(|other| other.shares_host_with(lane));
-        let seats = lanes.iter().map(|lane| (runner, &models[lane.model], lane.settings.engine));
-        Self { owners: lanes.iter().filter_map(first).collect(), ..Self::apart(seats) }
+    /// `runner` gives the one for a lane.
+    pub fn new(
+        lanes: &[Lane],
+        models: &'a [Model],
+        loading: Loading,
+        runner: impl Fn(&Lane) -> &'a Runner,
+    ) -> Self {
+        let first = |lane| lanes.iter().position(|other| other.shares_host_with(lane, loading));
+        let slot = |lane: &Lane| Slot {
+            runner: runner(lane),
+            model: &models[lane.model],
+            engine: lane.settings.engine,
+            host: None,
+        };
+        Self {
+            owners: lanes.iter().filter_map(first).collect(),
+            slots: lanes.iter().map(slot).collect(),
+            running: None,
+        }
     }
 
-    pub fn apart(seats: impl IntoIterator<Item = (&'a Runner, &'a Model, EngineKind)>) -> Self {
-        let slot = |(runner, model, engine)| Slot { runner, model, engine, host: None };
-        let slots = Vec::from_iter(seats.into_iter().map(slot));
-        Self { owners: (0..slots.len()).collect(), slots, running: None }
+    /// With one seat.
+    pub fn single(runner: &'a Runner, model: &'a Model, engine: EngineKind) -> Self {
+        Self {
+            owners: vec![0],
+            slots: vec![Slot { runner, model, engine, host: None }],
+            running: None,
+        }
+    }
+
+    /// Has each host work on the first of its seats' requests at once. `ask` then fetches the reply.
+    pub fn start_together(&mut self, requests: impl Iterator<Item = (usize, Request)>) {
+        for (seat, request) in requests.filter(|(seat, _)| self.owners[*seat] == *seat) {
+            let Slot { runner, model, engine, host } = &mut self.slots[seat];
+            // A host that cannot start says so when it is asked.
+            *host = runner.start(model, *engine).ok();
+            host.iter_mut().for_each(|host| host.ask_ahead(&request));
+        }
     }
 
     pub fn share_one(&self, seat: usize, other: usize) -> bool {

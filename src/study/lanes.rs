@@ -12,8 +12,8 @@ const MAX_LANES_AT_ONCE: usize = 32;
 pub enum Loading {
     /// Lanes share a host and its weights where they can.
     Shared,
-    /// Each has a process of its own.
-    Apart,
+    /// And only with equal thread counts, so that no lane's idle threads spin beside another's work.
+    Paired,
 }
 
 /// The rows of one model and one set of settings. They share a rig, as large as the largest needs.
@@ -22,9 +22,15 @@ pub struct Lane {
     pub model: usize,
     pub settings: Settings,
     pub rows: Vec<usize>,
+    /// Whether it runs in another build of llm-dyno.
+    pub is_foreign: bool,
 }
 
 impl Lane {
+    pub fn new(model: usize, settings: &Settings, row: usize) -> Self {
+        Self { model, settings: settings.clone(), rows: vec![row], is_foreign: false }
+    }
+
     /// `settings` has an entry for each row. Finished rows are left out.
     pub fn group(rows: &[Row], settings: &[Settings]) -> Vec<Self> {
         let mut lanes: Vec<Self> = Vec::new();
@@ -35,11 +41,7 @@ impl Lane {
                 .rfind(|lane| lane.model == row.model && lane.settings == settings[index])
             {
                 Some(lane) => lane.rows.push(index),
-                None => lanes.push(Self {
-                    model: row.model,
-                    settings: settings[index].clone(),
-                    rows: vec![index],
-                }),
+                None => lanes.push(Self::new(row.model, &settings[index], index)),
             }
         }
         lanes
@@ -54,12 +56,13 @@ impl Lane {
     }
 
     /// Whether both can live in one process, on one copy of the weights.
-    pub fn shares_host_with(&self, other: &Self) -> bool {
+    pub fn shares_host_with(&self, other: &Self, loading: Loading) -> bool {
         let (ours, theirs) = (&self.settings, &other.settings);
-        self.model == other.model
+        (self.model, self.is_foreign) == (other.model, other.is_foreign)
             && (ours.engine, &ours.load, &ours.scheduling)
                 == (theirs.engine, &theirs.load, &theirs.scheduling)
-            && (ours.engine == EngineKind::Llama || ours.n_threads == theirs.n_threads)
+            && ((ours.engine, loading) == (EngineKind::Llama, Loading::Shared)
+                || ours.n_threads == theirs.n_threads)
     }
 
     fn add_need(&self, need: &mut Need, rows: &[Row], models: &[Model], has_weights: bool) {
@@ -99,7 +102,7 @@ pub fn waves(
     for lane in lanes {
         let after_its_kin = ordered
             .iter()
-            .rposition(|other| other.shares_host_with(&lane))
+            .rposition(|other| other.shares_host_with(&lane, loading))
             .map_or(ordered.len(), |last| last + 1);
         ordered.insert(after_its_kin, lane);
     }
@@ -108,7 +111,7 @@ pub fn waves(
         let has_weights = waves
             .last()
             .and_then(|wave| wave.last())
-            .is_some_and(|last| loading == Loading::Shared && last.shares_host_with(&lane));
+            .is_some_and(|last| last.shares_host_with(&lane, loading));
         lane.add_need(&mut need, rows, models, has_weights);
         match waves.last_mut() {
             // An RPC server talks to one process at a time.

@@ -1,7 +1,5 @@
 //! Profiles of one kind of step, with the cases and depths taking turns.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 
 use super::hosts::Hosts;
@@ -36,7 +34,7 @@ pub struct ProfileStudy {
     pub depths: Vec<Tokens>,
     /// `None` is a fast fill where that is known to change no rate.
     pub fill: Option<Fill>,
-    /// The most time for each profile's steps, once it has three bursts.
+    /// The most time for each profile, once it has three bursts.
     pub budget: Nanos,
 }
 
@@ -46,7 +44,7 @@ impl Default for ProfileStudy {
             prompt: None,
             depths: vec![Tokens::ZERO],
             fill: None,
-            budget: Nanos::from_millis(5000),
+            budget: Nanos::from_millis(8000),
         }
     }
 }
@@ -76,11 +74,7 @@ impl ProfileStudy {
         for (Case { settings, .. }, model) in cases.iter().zip(indices) {
             for extent in self.depths.iter().map(|&depth| self.step(depth).extent()) {
                 extent.validate()?;
-                lanes.push(Lane {
-                    model,
-                    settings: settings.clone(),
-                    rows: vec![record.rows.len()],
-                });
+                lanes.push(Lane::new(model, settings, record.rows.len()));
                 record.rows.push(Row::new(model, Redactor::settings(settings), extent));
             }
         }
@@ -107,41 +101,47 @@ impl ProfileStudy {
 }
 
 impl Stage<'_> {
+    /// A row that fails may have taken a shared host with it, so the others start again.
     fn run(&mut self, lanes: &[Lane]) -> Result<()> {
-        let mut hosts = Hosts::shared(self.runner, self.models, lanes);
-        // By seat, each one's place among the record's profiles.
-        let mut open = BTreeMap::new();
-        for (seat, lane) in lanes.iter().enumerate() {
-            match self.open(&mut hosts, seat, lane) {
-                Ok(profile) => {
-                    open.insert(seat, self.record.profiles.len());
-                    self.record.profiles.push(profile);
-                }
-                Err(error) => {
-                    self.record.rows[lane.rows[0]].status = failure(&error, &lane.settings)?
-                }
-            }
+        let earlier = self.record.profiles.len();
+        loop {
+            let is_pending =
+                |lane: &&Lane| self.record.rows[lane.rows[0]].status == Status::Pending;
+            let lanes = Vec::from_iter(lanes.iter().filter(is_pending).cloned());
+            let Err((seat, error)) = self.attempt(&lanes) else { return Ok(()) };
+            self.record.rows[lanes[seat].rows[0]].status = failure(&error, &lanes[seat].settings)?;
+            self.record.profiles.truncate(earlier);
+            lanes.iter().for_each(|lane| self.record.rows[lane.rows[0]].passes.clear());
         }
-        let mut next_ceiling = self.clock.now();
+    }
+
+    /// An error comes with its seat.
+    fn attempt(&mut self, lanes: &[Lane]) -> Result<(), (usize, Error)> {
+        let mut hosts = Hosts::new(lanes, self.models, Loading::Shared, |_| self.runner);
+        let first = self.record.profiles.len();
+        for (seat, lane) in lanes.iter().enumerate() {
+            let profile = self.open(&mut hosts, seat, lane).map_err(|error| (seat, error))?;
+            self.record.profiles.push(profile);
+        }
+        let (start, each) =
+            (self.clock.now(), |time: Nanos| Nanos(time.0.saturating_mul(lanes.len() as u64)));
+        let mut next_ceiling = start;
         // All go on until the last has enough, so that all meet the same state of the machine.
         loop {
-            let is_last = open.values().all(|&index| self.has_enough(&self.record.profiles[index]));
+            let is_late = self.clock.now() - start >= each(self.study.budget);
+            let is_last =
+                self.record.profiles[first..].iter().all(|it| self.has_enough(it, is_late));
             if is_last || self.clock.now() >= next_ceiling {
                 hosts.rest(&self.watch);
-                open.values().for_each(|&index| self.try_ceiling(index));
-                next_ceiling = self.clock.now() + Nanos(CEILING_INTERVAL.0 * open.len() as u64);
-            }
-            for (seat, index) in open.clone() {
-                let row = self.record.profiles[index].row;
-                if is_last {
-                    self.record.rows[row].status = Status::Ok;
-                } else if let Err(error) = self.burst(&mut hosts, seat, index) {
-                    self.record.rows[row].status = failure(&error, &lanes[seat].settings)?;
-                    open.remove(&seat);
-                }
+                (first..self.record.profiles.len()).for_each(|index| self.try_ceiling(index));
+                next_ceiling = self.clock.now() + each(CEILING_INTERVAL);
             }
             if is_last {
+                lanes.iter().for_each(|lane| self.record.rows[lane.rows[0]].status = Status::Ok);
                 return Ok(());
+            }
+            for seat in 0..lanes.len() {
+                self.burst(&mut hosts, seat, first + seat).map_err(|error| (seat, error))?;
             }
         }
     }
@@ -190,24 +190,25 @@ impl Stage<'_> {
 
     fn try_ceiling(&mut self, index: usize) {
         let profile = &mut self.record.profiles[index];
-        let tried = self.probe.measure(self.record.rows[profile.row].settings.n_threads);
+        let settings = &self.record.rows[profile.row].settings;
+        // The probe's threads are not pinned, and would measure other cores.
+        if !settings.scheduling.cpus.is_empty() {
+            return;
+        }
+        let tried = self.probe.measure(settings.n_threads);
         match profile.ceilings.iter_mut().find(|known| known.device == tried.device) {
             Some(known) => known.raise_to(&tried),
             None => profile.ceilings.push(tried),
         }
     }
 
-    fn has_enough(&self, profile: &Profile) -> bool {
+    fn has_enough(&self, profile: &Profile, is_late: bool) -> bool {
         let bursts = profile.bursts.len();
-        let observed: Nanos = profile.bursts.iter().flatten().copied().sum();
-        let spent = observed + self.record.rows[profile.row].measured_time();
         let is_tight = || {
             let interval = Breakdown::of(self.record, profile).and_then(|it| it.overhead.interval);
             interval.is_some_and(|(low, high)| high - low <= 2.0 * TIGHT)
         };
         bursts >= LEAST_BURSTS
-            && (spent >= self.study.budget
-                || bursts >= MOST_BURSTS
-                || bursts >= TIGHT_BURSTS && is_tight())
+            && (is_late || bursts >= MOST_BURSTS || bursts >= TIGHT_BURSTS && is_tight())
     }
 }

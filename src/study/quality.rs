@@ -109,7 +109,7 @@ impl QualityText {
             has_chunks = true;
             for (variant, lane) in lanes.iter().enumerate() {
                 let heat: &mut Heat = heats[variant]
-                    .get_or_insert_with(|| track.heat(vec![single(lane)], Loading::Apart));
+                    .get_or_insert_with(|| track.heat(vec![single(lane)], Loading::Paired));
                 for (number, tokens) in batch.iter().cloned().enumerate() {
                     if track.is_racing(lane) && track.is_racing(&lanes[0]) {
                         let chunk = Chunk {
@@ -121,8 +121,7 @@ impl QualityText {
                             heat,
                             0,
                             self.context,
-                            Activity::Fill,
-                            Request::Score { rig: 0, chunk },
+                            Some((Activity::Fill, Request::Score { rig: 0, chunk })),
                         )?;
                         totals[variant] += score.unwrap_or_default();
                     }

@@ -17,11 +17,13 @@ use crate::telemetry::Clock;
 use crate::units::{Nanos, Tokens};
 use crate::worker::Request;
 
-/// The fastest side's slice lasts about this long; a shorter one is led in.
-const SLICE: f64 = 0.02;
+/// The fastest side's slice lasts about this long, in seconds.
+const SLICE: f64 = 0.01;
+/// Waking up costs about a millisecond, so work shorter than this is led in.
+const SHORT: f64 = 0.1;
 /// Each side's time in a round, unless loading takes longer.
-const ROUND: f64 = 0.15;
-const CYCLES: (u32, u32) = (2, 64);
+const ROUND: f64 = 0.1;
+const CYCLES: (u32, u32) = (1, 64);
 const WARM_UP_TOKENS: Tokens = Tokens(3);
 
 /// What all races of a study share.
@@ -29,7 +31,7 @@ pub(super) struct Track<'a> {
     pub record: &'a mut Record,
     pub models: &'a [Model],
     pub runner: &'a Runner,
-    /// For the rows that name a build of their own.
+    /// For foreign lanes.
     pub other_runner: Option<&'a Runner>,
     pub fill: Option<Fill>,
     pub watch: Watch,
@@ -68,12 +70,12 @@ impl Schedule {
             |each: f64| ((ROUND.max(loading) / each).round() as u32).clamp(CYCLES.0, CYCLES.1);
         let Test { n_prompt, n_gen, n_depth } = trial.test;
         if n_prompt > Tokens::ZERO {
-            let leads_in = fastest < SLICE;
+            let leads_in = fastest < SHORT;
             // Loading took a whole trial, which is no reason to spend as much again.
             return Self { slice: Slice { leads_in, ..trial }, cycles: cycles(2.0 * mean) };
         }
         let per_token = |time: f64| time / f64::from(trial.stride.0);
-        let lead = u32::from(per_token(fastest) < SLICE && n_gen > Tokens(1));
+        let lead = u32::from(per_token(fastest) < SHORT && n_gen > Tokens(1));
         let stride = ((SLICE / per_token(fastest)).round() as u32).clamp(1, n_gen.0 - lead);
         let cycles = cycles(per_token(mean) * f64::from(stride + lead));
         // A step's time grows with its position, so the middle of a generation stands for the whole.
@@ -102,44 +104,52 @@ impl<'a> Track<'a> {
     }
 
     pub fn heat(&self, lanes: Vec<Lane>, loading: Loading) -> Heat<'a> {
-        let hosts = match loading {
-            Loading::Apart => Hosts::apart(lanes.iter().map(|lane| {
-                let other = self.other_runner.filter(|_| self.row(lane).build.is_some());
-                (other.unwrap_or(self.runner), &self.models[lane.model], lane.settings.engine)
-            })),
-            Loading::Shared => Hosts::shared(self.runner, self.models, &lanes),
-        };
+        let runner =
+            |lane: &Lane| self.other_runner.filter(|_| lane.is_foreign).unwrap_or(self.runner);
+        let hosts = Hosts::new(&lanes, self.models, loading, runner);
         Heat { is_open: vec![false; lanes.len()], lanes, hosts }
     }
 
-    /// Asks a seat's rig, which is opened with room for `capacity` if need be. A failure fails its row.
+    fn opening(&self, seat: usize, lane: &Lane, capacity: Tokens) -> Request {
+        let input = lane.settings.input_for(&self.models[lane.model].info.facts);
+        Request::Open { rig: seat, settings: lane.settings.clone(), input, capacity }
+    }
+
+    /// Loads at once are quicker, and draw alike on what free memory there is, whose layout changes rates.
+    fn open_together(&mut self, heat: &mut Heat, capacity: Tokens) -> Result<()> {
+        let lanes = heat.lanes.iter().enumerate();
+        heat.hosts
+            .start_together(lanes.map(|(seat, lane)| (seat, self.opening(seat, lane, capacity))));
+        (0..heat.lanes.len())
+            .try_for_each(|seat| self.ask::<()>(heat, seat, capacity, None).map(drop))
+    }
+
+    /// Opens a seat's rig with room for `capacity` if need be, and gives it the work. A failure fails its row.
     pub fn ask<T: serde::de::DeserializeOwned>(
         &mut self,
         heat: &mut Heat,
         seat: usize,
         capacity: Tokens,
-        activity: Activity,
-        request: Request,
+        work: Option<(Activity, Request)>,
     ) -> Result<Option<T>> {
         let (Heat { lanes, hosts, is_open }, watch) = (heat, &self.watch);
         let (lane, index) = (&lanes[seat], lanes[seat].rows[0]);
+        let open = self.opening(seat, lane, capacity);
         let row = &mut self.record.rows[index];
         let attempt = || {
             if !std::mem::replace(&mut is_open[seat], true) {
-                let input = lane.settings.input_for(&self.models[lane.model].info.facts);
                 hosts.announce(seat, watch, index, Activity::Load, None)?;
-                let open =
-                    Request::Open { rig: seat, settings: lane.settings.clone(), input, capacity };
                 row.ran_on(hosts.ask(seat, watch, open)?, &lane.settings.load.rpc);
                 row.started.get_or_insert_with(Timestamp::now);
-                row.input = Some(input);
+                row.input = Some(lane.settings.input_for(&self.models[lane.model].info.facts));
                 row.shared_allocation |= lanes.len() > 1;
             }
+            let Some((activity, request)) = work else { return Ok(None) };
             hosts.announce(seat, watch, index, activity, row.effective.as_ref())?;
-            hosts.ask(seat, watch, request)
+            hosts.ask(seat, watch, request).map(Some)
         };
         let error = match attempt() {
-            Ok(reply) => return Ok(Some(reply)),
+            Ok(reply) => return Ok(reply),
             Err(error) => error,
         };
         self.record.rows[index].status = failure(&error, &lane.settings)?;
@@ -173,8 +183,12 @@ impl<'a> Track<'a> {
             (if is_timed { phase.into() } else { Activity::WarmUp }, Vec::new());
         for seat in order {
             let capacity = self.row(&heat.lanes[seat]).test.context();
-            let reply =
-                self.ask(heat, seat, capacity, activity, Request::Slice { rig: seat, slice })?;
+            let reply = self.ask(
+                heat,
+                seat,
+                capacity,
+                Some((activity, Request::Slice { rig: seat, slice })),
+            )?;
             let Some(Timed { spans, fill }) = reply else { continue };
             let (row, at_ns) = (&mut self.record.rows[heat.lanes[seat].rows[0]], self.clock.now());
             let samples = spans.into_iter().map(|(phase, tokens, time_ns)| Sample {
@@ -200,15 +214,18 @@ impl<'a> Track<'a> {
             .for_each(|&seat| self.record.rows[heat.lanes[seat].rows[0]].passes.push(Vec::new()));
     }
 
-    /// One pass of every lane that still races, each in a new process. The first round makes the schedule.
+    /// One pass of every lane that still races, in new processes. The first round makes the schedule.
     pub fn round(&mut self, waves: &[Vec<Lane>], schedule: &mut Option<Schedule>) -> Result<()> {
         let mut order = Vec::from_iter(waves);
         order.shuffle(&mut rand::rng());
         for wave in order {
-            let lanes = Vec::from_iter(wave.iter().filter(|lane| self.is_racing(lane)).cloned());
+            let mut lanes =
+                Vec::from_iter(wave.iter().filter(|lane| self.is_racing(lane)).cloned());
+            lanes.shuffle(&mut rand::rng());
             let Some(test) = lanes.first().map(|lane| self.row(lane).test) else { continue };
             let (seats, start) = (Vec::from_iter(0..lanes.len()), Instant::now());
-            let mut heat = self.heat(lanes, Loading::Apart);
+            let mut heat = self.heat(lanes, Loading::Paired);
+            self.open_together(&mut heat, test.context())?;
             let trial = Schedule::trial(schedule.map_or(test, |known| known.slice.test), self.fill);
             let times = Vec::from_iter(
                 self.cycle(&mut heat, &seats, trial, false)?.into_iter().map(|it| it.1),
@@ -256,7 +273,7 @@ mod tests {
                 Schedule::after(trial, &[per_token * f64::from(trial.stride.0)], 0.1);
             let (before, after) =
                 (slice.test.n_depth.0 - 1000, 1000 + generation - slice.test.context().0);
-            assert!(before.abs_diff(after) <= 1 && cycles >= 2, "{slice:?}");
+            assert!(before.abs_diff(after) <= 1 && cycles >= 1, "{slice:?}");
             assert!(
                 slice.stride > Tokens::ZERO
                     && slice.stride + Tokens(slice.leads_in.into()) <= slice.test.n_gen

@@ -10,10 +10,10 @@ use crate::error::{Error, Result, refuse_first};
 use crate::measure::respond::{Assignment, Prompt};
 use crate::model::Model;
 use crate::record::{
-    Drafting, Memory, Record, Sampling, Series, Settings, Speculation, Test, Workload,
+    DeviceMemory, Drafting, Memory, Record, Sampling, Series, Settings, Speculation, Test, Workload,
 };
 use crate::telemetry::Clock;
-use crate::units::{Nanos, Sha256, Tokens};
+use crate::units::{Bytes, Nanos, Sha256, Tokens};
 use crate::worker::Request;
 
 #[derive(Clone, Debug)]
@@ -116,6 +116,30 @@ impl RequestStudy {
         Ok((prompt + output + self.longest_draft()).max(self.context.unwrap_or_default()))
     }
 
+    /// Each mode has a context of its own, with a recurrent state for each token that it may take back.
+    fn for_all_modes(
+        &self,
+        plain: &Memory,
+        settings: &Settings,
+        test: Test,
+        runner: &Runner,
+    ) -> Result<Memory> {
+        let mut all = plain.clone();
+        for drafting in self.draftings().iter().filter(|it| it.mode != Speculation::None) {
+            all.devices.extend(plain.devices.iter().map(|device| DeviceMemory {
+                repacked_bytes: None,
+                recurrent_bytes:
+                    device.recurrent_bytes.map(|it| Bytes(it.0 * (1 + u64::from(drafting.most.0)))),
+                ..device.clone()
+            }));
+        }
+        if let Some(model) = &self.draft_model {
+            let draft = Surveyor::new(runner, model, settings.engine)?.forecast(settings, test)?;
+            all.devices.extend(draft.into_iter().flat_map(|memory| memory.devices));
+        }
+        Ok(all)
+    }
+
     /// Refuses whatever cannot run, before any weights are loaded.
     fn preflight<'a>(&'a self, cases: &'a [Case], runner: &Runner) -> Result<Vec<Job<'a>>> {
         self.validate(cases)?;
@@ -136,7 +160,9 @@ impl RequestStudy {
                 let test = Test { n_depth, n_prompt: length - n_depth, n_gen: capacity - length };
                 let memory = surveyor.forecast(&settings, test)?;
                 if let Some(memory) = &memory {
-                    surveyor.room()?.admit(memory)?;
+                    let room = surveyor.room()?;
+                    surveyor.stand_aside();
+                    room.admit(&self.for_all_modes(memory, &settings, test, runner)?)?;
                 }
                 jobs.push(Job { case, workload, examiner, settings, prompt, capacity, memory });
             }
@@ -182,7 +208,7 @@ impl RequestStudy {
                     runner,
                     watch: &watch,
                     clock,
-                    hosts: Hosts::apart([(runner, &job.case.model, job.settings.engine)]),
+                    hosts: Hosts::single(runner, &job.case.model, job.settings.engine),
                     is_open: false,
                     effective: Vec::new(),
                 };

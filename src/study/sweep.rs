@@ -159,7 +159,7 @@ impl Sweep {
             let is_inherited = waves
                 .peek()
                 .zip(lanes.last())
-                .is_some_and(|(next, last)| next[0].shares_host_with(last));
+                .is_some_and(|(next, last)| next[0].shares_host_with(last, Loading::Shared));
             host = Wave::new(&mut session, lanes, host.take()).run()?.filter(|_| is_inherited);
         }
         Ok(())

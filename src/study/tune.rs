@@ -19,6 +19,8 @@ const FINALISTS: usize = 2;
 const ROUNDS: (usize, usize) = (3, 100);
 /// Memory to leave free on a GPU, in MiB, when llama.cpp places what fits.
 const GPU_MARGINS: [u32; 2] = [1024, 256];
+/// The least context that such a placement must leave room for.
+const GPU_CONTEXT: Tokens = Tokens(4096);
 
 #[derive(Clone, Debug)]
 pub struct TuneStudy {
@@ -43,10 +45,8 @@ pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
     ];
     threads.dedup();
     let is_llama = base.engine == EngineKind::Llama;
-    let batches = [128, 256, 512, 1024, 2048].map(Tokens).into_iter();
-    let batches = Vec::from_iter(
-        batches.filter(|&it| it == base.n_ubatch || Tokens(it.0 / 2) < longest_prompt),
-    );
+    let useful = [128, 256, 512, 1024, 2048].into_iter().filter(|size| size / 2 < longest_prompt.0);
+    let batches = std::collections::BTreeSet::from_iter(useful.map(Tokens).chain([base.n_ubatch]));
     let attention = if is_llama { &[Switch::Auto, Switch::Off][..] } else { &[Switch::Auto] };
     let may_fit = is_llama && engine::has_gpu() && base.load == Default::default();
     let margins =
@@ -60,6 +60,9 @@ pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
             {
                 let mut settings = Settings { n_ubatch, flash_attn, n_threads, ..base.clone() };
                 settings.load.fit_target = base.load.fit_target.max(fit_target);
+                if fit_target > 0 {
+                    settings.load.fit_min_ctx = GPU_CONTEXT;
+                }
                 grid.push(settings);
             }
         }
@@ -109,11 +112,7 @@ impl TuneStudy {
             clock,
         };
 
-        let lane = |(case, model): (&Case, usize)| Lane {
-            model,
-            settings: case.settings.clone(),
-            rows: Vec::new(),
-        };
+        let lane = |(case, model): (&Case, usize)| Lane::new(model, &case.settings, 0);
         let mut lanes = Vec::from_iter(cases.iter().zip(indices).map(lane));
         let defaults = lanes.remove(candidates.len());
         match self.tests.iter().try_for_each(|&test| self.tune(&mut track, &lanes, &defaults, test))
@@ -155,18 +154,20 @@ impl TuneStudy {
 
         let (mut standings, share) =
             (Vec::new(), self.budget.seconds() / 2.0 / waves.len().max(1) as f64);
+        // Waves ran at different times, so the final has room for more of their leaders.
+        let places = FINALISTS + waves.len().clamp(1, 3) - 1;
         for wave in waves {
             standings.extend(heats::run(track, wave, share, FINALISTS)?);
         }
         lanes.iter().for_each(|lane| track.finish(lane));
-        standings.sort_by(|a, b| b.rank().total_cmp(&a.rank()));
+        heats::rank(&mut standings);
 
         let (mut finalists, mut defaults_row) = (Vec::new(), None);
         for (place, Standing { lane, behind, .. }) in standings.into_iter().enumerate() {
             let index = lane.rows[0] - first_row;
             let is_default = works[index] == work_of(defaults, test);
             fates[index] = match behind {
-                _ if is_default || behind.is_none() && place < FINALISTS => {
+                _ if is_default || behind.is_none() && place < places => {
                     // With the placement that llama.cpp chose, so that it can be pasted.
                     finalists.push(Self::enter(track, &lane, test));
                     defaults_row =
@@ -190,7 +191,7 @@ impl TuneStudy {
 
     /// The clock decides the number of rounds, and what they show does not.
     fn run_final(&self, track: &mut Track, finalists: Vec<Lane>) -> Result<Rules> {
-        let waves = track.plan(finalists.clone(), Loading::Apart)?;
+        let waves = track.plan(finalists.clone(), Loading::Paired)?;
         let (end, mut schedule) = (track.clock.now() + Nanos(self.budget.0 / 2), None);
         let most = if finalists.len() > 1 { ROUNDS.1 } else { ROUNDS.0 };
         for rounds in 0..most {
@@ -205,6 +206,7 @@ impl TuneStudy {
             risk: Risk::USUAL.shared_by(pairs),
             margin: DEFAULT_MARGIN,
             stops_early: false,
+            last_round: None,
             is_interleaved: waves.len() <= 1,
         })
     }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
 use super::hosts::Hosts;
-use super::lanes::Lane;
+use super::lanes::{Lane, Loading};
 use super::pace::{self, Pace, Step};
 use super::sweep::{Event, Session};
 use crate::error::{Error, Result};
@@ -48,7 +48,7 @@ pub struct Wave<'a, 'b> {
 impl<'a, 'b> Wave<'a, 'b> {
     /// `inherited` is a host that already has the first lane's weights.
     pub fn new(session: &'a mut Session<'b>, lanes: Vec<Lane>, inherited: Option<Host>) -> Self {
-        let mut hosts = Hosts::shared(session.runner, session.models, &lanes);
+        let mut hosts = Hosts::new(&lanes, session.models, Loading::Shared, |_| session.runner);
         hosts.replace(0, inherited);
         let seats = lanes.into_iter().map(|lane| Seat { lane, rig: None }).collect();
         Self { session, seats, hosts }

@@ -4,9 +4,12 @@ use jsonschema::Validator;
 
 use crate::error::{Error, Result};
 use crate::record::{
-    Acceptance, Check, FinishReason, Outcome, Speculation, Stream, Transcript, Workload,
+    Acceptance, Check, FinishReason, Outcome, Reading, Speculation, Stream, Transcript, Workload,
 };
 use crate::units::Tokens;
+
+/// A GPU may add in another order each time.
+const LOGIT_NOISE: f32 = 0.1;
 
 pub struct Examiner<'a> {
     workload: &'a Workload,
@@ -23,12 +26,13 @@ impl<'a> Examiner<'a> {
         Ok(Self { workload, validator })
     }
 
-    /// `readings` is their number, where telemetry is on.
+    /// `first` is the series' first run, on a new engine. `readings` are absent where telemetry is off.
     pub fn checks(
         &self,
         run: &Transcript,
         mode: Speculation,
-        readings: Option<usize>,
+        first: Option<&Transcript>,
+        readings: Option<&[Reading]>,
     ) -> Vec<Check> {
         let Workload { request, acceptance, .. } = self.workload;
         let Acceptance { least_output, finish_reason, prompt_range } = *acceptance;
@@ -41,6 +45,17 @@ impl<'a> Examiner<'a> {
                 cached == to_cache,
                 format!("the cache held {cached} tokens at the start, and should hold {to_cache}"),
             )),
+            first.map(|first| {
+                let evidence = format!(
+                    "the prompt gave a top logit of {}, and {} on a new engine",
+                    run.top_logit, first.top_logit
+                );
+                Check::new(
+                    "same start",
+                    (run.top_logit - first.top_logit).abs() <= LOGIT_NOISE,
+                    evidence,
+                )
+            }),
             least_output.map(|least| {
                 let evidence = format!("{shortest} tokens came, and at least {least} should");
                 Check::new("minimum tokens", shortest >= least, evidence)
@@ -65,7 +80,15 @@ impl<'a> Examiner<'a> {
                 )
             }),
             speculation(run, mode),
-            readings.map(|count| Check::new("telemetry", count > 0, format!("{count} readings"))),
+            readings.map(|readings| {
+                let count =
+                    readings.iter().filter(|it| it.process.resident_bytes.is_some()).count();
+                Check::new(
+                    "telemetry",
+                    count > 0,
+                    format!("{count} readings saw the engine's process"),
+                )
+            }),
             self.validator.as_ref().map(|validator| schema(run, validator)),
         ];
         checks.into_iter().flatten().collect()
@@ -77,6 +100,8 @@ fn speculation(run: &Transcript, mode: Speculation) -> Option<Check> {
     let (rounds, (drafted, _)) = (run.drafts.rounds, run.drafts.totals());
     let is_active = match mode {
         Speculation::None => return None,
+        // The prefill gives the first token, and a draft needs room for two more.
+        _ if run.output_tokens() <= Tokens(2) => return None,
         Speculation::Ngram => rounds > 0,
         Speculation::Draft | Speculation::Mtp => drafted > 0,
     };
@@ -91,7 +116,9 @@ fn schema(run: &Transcript, validator: &Validator) -> Check {
         Err(cause) => Some(format!("the output is not JSON: {cause}")),
     });
     let (status, evidence) = match violation {
-        Some(violation) => (Outcome::Failed, violation),
+        Some(violation) => {
+            (Outcome::Failed, crate::record::Redactor::for_this_machine().text(&violation))
+        }
         None if whole.count() < run.streams.len() => (Outcome::Skipped, "cut off".into()),
         None => (Outcome::Ok, "valid".into()),
     };

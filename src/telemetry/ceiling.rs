@@ -77,8 +77,11 @@ pub struct CpuProbe {
 impl CpuProbe {
     pub fn new() -> Result<Self> {
         let mut memory = system::scratch_memory(beyond_caches(), None)?;
-        // Untouched pages would all be one page of zeros.
-        memory.fill(1);
+        // Untouched pages would all be one page of zeros, and one thread's all on one socket.
+        let share = memory.len().div_ceil(crate::record::default_threads() as usize);
+        std::thread::scope(|scope| {
+            memory.chunks_mut(share).for_each(|part| drop(scope.spawn(|| part.fill(1))))
+        });
         Ok(Self { memory, cache: largest_cache() })
     }
 

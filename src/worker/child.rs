@@ -31,6 +31,8 @@ pub struct Worker {
     /// Gives the last lines of stderr. Taken when the process has ended.
     last_words: Option<JoinHandle<VecDeque<String>>>,
     is_stopped: bool,
+    /// Whether it already has the next exchange's request.
+    is_ahead: bool,
 }
 
 fn lines(source: impl io::Read) -> impl Iterator<Item = String> {
@@ -75,8 +77,14 @@ impl Worker {
             }
             last
         });
-        let mut worker =
-            Self { process, requests, replies, last_words: Some(last_words), is_stopped: false };
+        let mut worker = Self {
+            process,
+            requests,
+            replies,
+            last_words: Some(last_words),
+            is_stopped: false,
+            is_ahead: false,
+        };
         match worker.exchange_within(hello, interrupt, GREETING) {
             Err(Error::Engine(reason)) => Err(Error::bad_file(
                 program,
@@ -119,10 +127,9 @@ impl Worker {
             #[cfg(target_os = "linux")]
             system::set_stopped(&self.process, false);
         }
-        let line =
-            serde_json::to_string(request).map_err(|cause| Error::Usage(cause.to_string()))?;
-        // A dead worker shows below, with its reason.
-        let _ = self.requests.write_all(format!("{line}\n").as_bytes());
+        if !std::mem::take(&mut self.is_ahead) {
+            self.send(request)?;
+        }
         let reply = loop {
             match self.replies.recv_timeout(INTERRUPT_POLL) {
                 Ok(reply) => break reply,
@@ -137,6 +144,23 @@ impl Worker {
             Err(Failure::Other(format!("the worker's reply is garbled: {cause}")))
         });
         Ok(reply?)
+    }
+
+    fn send(&mut self, request: &impl Serialize) -> Result<()> {
+        let line =
+            serde_json::to_string(request).map_err(|cause| Error::Usage(cause.to_string()))?;
+        // A dead worker shows when its reply is awaited, with its reason.
+        let _ = self.requests.write_all(format!("{line}\n").as_bytes());
+        Ok(())
+    }
+
+    /// It holds nothing to save.
+    pub fn kill(&mut self) {
+        let _ = self.process.kill();
+    }
+
+    pub fn send_ahead(&mut self, request: &impl Serialize) {
+        self.is_ahead = self.send(request).is_ok();
     }
 
     fn cause_of_death(&mut self) -> Error {
@@ -163,8 +187,8 @@ fn describe(status: ExitStatus) -> String {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // It holds nothing to save. Waiting frees its memory before the next one starts.
-        let _ = self.process.kill();
+        self.kill();
+        // Waiting frees its memory before the next one starts.
         let _ = self.process.wait();
     }
 }

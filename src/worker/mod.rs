@@ -113,6 +113,20 @@ impl Host {
             .map_err(|cause| Error::Engine(format!("the worker's reply makes no sense: {cause}")))
     }
 
+    /// Lets a child begin on what it will be asked next.
+    pub fn ask_ahead(&mut self, request: &Request) {
+        if let Place::Child(worker) = &mut self.place {
+            worker.send_ahead(request);
+        }
+    }
+
+    /// Tells a child to end, without waiting.
+    pub fn dismiss(&mut self) {
+        if let Place::Child(worker) = &mut self.place {
+            worker.kill();
+        }
+    }
+
     /// Returns once it leaves the CPUs to others, which lasts until it is asked again.
     pub fn suspend(&mut self) {
         match &mut self.place {

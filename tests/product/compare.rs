@@ -102,7 +102,9 @@ fn another_binary_takes_turns_unless_its_protocol_differs() {
     let sandbox = Sandbox::with_model();
     let with =
         |program: &str| sandbox.run(&format!("compare -m m.gguf {QUICK} --with-binary {program}"));
-    let ran = with(env!("CARGO_BIN_EXE_llm-dyno")).exits(0);
+    let ran = with(&format!("{} -fa 0,1", env!("CARGO_BIN_EXE_llm-dyno"))).exits(0);
+    let sides = |side| Vec::from_iter(ran.column(side).iter().map(|it| it["flash_attn"].clone()));
+    assert!(sides("a") == [0, 1] && sides("b") == [0, 1]);
     assert!(ran.json()[0]["ratio_ci_low"].is_f64() && ran.stderr.contains("the other binary"));
 
     let older =
@@ -169,6 +171,14 @@ fn saved_rows_are_matched_by_model_and_settings_and_gate_a_regression() {
     );
     sandbox.run("compare a.json b.jsonl --fail-if-slower 6%").exits(0);
 
+    sandbox.write("c.json", json!([row(1, 100.0, json!({}))]).to_string());
+    assert!(
+        sandbox
+            .run("compare a.json c.json --fail-if-slower 3%")
+            .exits(1)
+            .stderr
+            .contains("lacks 1")
+    );
     sandbox.write("c.json", json!([row(3, 1.0, json!({}))]).to_string());
     sandbox
         .run("compare a.json c.json --fail-if-slower 3%")

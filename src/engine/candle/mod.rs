@@ -301,7 +301,10 @@ impl Loader for CandleLoader {
         let spans = observer::Spans::default();
         let engine = spans.around(|| self.start(settings, capacity))?;
         spans.wait_for(&engine.device);
-        let observer = observer::SpanObserver::new(spans, self.model.files.matrices()?, &engine)?;
+        let limits = self.limits(&settings.load)?;
+        let window = limits.window.filter(|_| limits.family.honours_window);
+        let observer =
+            observer::SpanObserver::new(spans, self.model.files.matrices()?, &engine, window)?;
         Ok(super::observed(engine, observer))
     }
 }

@@ -113,10 +113,17 @@ pub struct SpanObserver {
     sequences: u32,
     /// The most tokens in a pass; `None` is a whole prompt.
     chunk: Option<Tokens>,
+    /// Beyond this, some layers' caches stop growing.
+    window: Option<Tokens>,
 }
 
 impl SpanObserver {
-    pub fn new(spans: Spans, mut matrices: Vec<Matrix>, engine: &dyn Engine) -> Result<Self> {
+    pub fn new(
+        spans: Spans,
+        mut matrices: Vec<Matrix>,
+        engine: &dyn Engine,
+        window: Option<Tokens>,
+    ) -> Result<Self> {
         let effective = engine.effective();
         let number_type: TensorType = effective.compute_type.parse()?;
         for matrix in matrices.iter_mut().filter(|matrix| !matrix.tensor.kind.is_quantized()) {
@@ -134,6 +141,7 @@ impl SpanObserver {
             matrices,
             sequences: engine.capabilities().sequences,
             chunk: effective.n_ubatch,
+            window,
         })
     }
 
@@ -225,6 +233,9 @@ impl Observer for SpanObserver {
         let cells = |end: u32| u64::from(end) * u64::from(self.sequences);
         let bytes =
             ends.iter().map(|&(_, end)| weights + Bytes(self.cache_per_token.0 * cells(end))).sum();
+        // Experts that are stored one by one are not among the matrices.
+        let is_dense = self.matrices.iter().any(|matrix| matrix.role() == Role::FeedForward);
+        let bytes = Some(bytes).filter(|_| is_dense && self.window.is_none_or(|it| step.end <= it));
         let method =
             if self.spans.log().device.is_some() { Method::Synchronized } else { Method::Spans };
         Ok(Listing { method, kernels, bytes })

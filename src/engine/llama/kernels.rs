@@ -62,6 +62,7 @@ fn work(node: &Node) -> Work {
     let all: Bytes = stored(node).map(|stored| stored.tensor.size()).sum();
     let shape =
         |index, axis: usize| source(node, index).map_or(1, |it| it.tensor.shape[axis].max(1));
+    let elements = |index| source(node, index).map_or(0, |it| it.tensor.elements());
     let part = |some: u64, of: u64| Bytes(all.0 / of * some);
     let (bytes, operations) = match (node.op.as_str(), node.attended) {
         _ if results == 0 => (Bytes::ZERO, 0),
@@ -80,6 +81,13 @@ fn work(node: &Node) -> Work {
                 stored(node).filter(|it| it.name.starts_with("cache_") && names.insert(it.name));
             let bytes = caches.map(|cache| Bytes(cache.tensor.size().0 / room * cells)).sum();
             (bytes, 2 * pairs * shape(0, 2) * (shape(1, 0) + shape(2, 0)))
+        }
+        ("SSM_CONV", _) => (all, 2 * shape(1, 0) * results),
+        // For each token, each element of the state is decayed, updated and read out.
+        ("SSM_SCAN", _) => (all, 5 * shape(0, 0) * elements(1)),
+        ("GATED_DELTA_NET", _) => (all, 7 * shape(0, 0) * elements(2)),
+        ("RWKV_WKV6" | "RWKV_WKV7" | "GATED_LINEAR_ATTN", _) => {
+            (all, 7 * shape(0, 0) * elements(0))
         }
         ("SET_ROWS" | "CPY" | "CONT" | "CONCAT", _) => (all, 0),
         _ => (all, results),

@@ -151,15 +151,12 @@ impl Loader for LlamaLoader {
 
     fn open_observed(&mut self, settings: &Settings, capacity: Tokens) -> Result<Observed> {
         let tap = Rc::new(Tap::default());
-        let mut engine =
+        let engine =
             self.start(settings, capacity, Allocation::Real, |weights, settings, capacity| {
                 Context::tapped(weights, settings, capacity, tap.clone())
             })?;
-        let is_cpu_only = engine.effective().is_cpu_only();
-        if is_cpu_only {
-            engine.context.tick();
-        }
-        Ok(super::observed(engine, observer::GraphObserver { tap, is_cpu_only }))
+        tap.hears_ticks.set(engine.effective().is_cpu_only());
+        Ok(super::observed(engine, observer::GraphObserver(tap)))
     }
 
     fn vocabulary(&mut self) -> Result<Vocabulary> {

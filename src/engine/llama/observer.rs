@@ -11,25 +11,25 @@ use crate::native::graph::{Tap, Watching};
 use crate::record::{Kernel, Listing, Method};
 use crate::units::Tokens;
 
-pub struct GraphObserver {
-    pub tap: Rc<Tap>,
-    /// Only the CPU ticks after each kernel.
-    pub is_cpu_only: bool,
-}
+pub struct GraphObserver(pub Rc<Tap>);
 
 impl Observer for GraphObserver {
     fn start_listing(&mut self) -> Result<()> {
-        self.tap.start(Watching::Nodes, 0);
+        self.0.start(Watching::Nodes, 0);
         Ok(())
     }
 
     fn listing(&mut self, _: Range<Tokens>) -> Result<Listing> {
-        let seen = self.tap.stop();
+        let seen = self.0.stop();
         let computed = seen.nodes.iter().filter(|node| node.is_computed).count();
         // Fusion can be turned off from the environment.
-        let listed = kernels(&seen.nodes, self.is_cpu_only && seen.ticks < computed);
-        let bytes = listed.iter().filter_map(|(kernel, _)| kernel.work).map(|it| it.bytes).sum();
-        if !self.is_cpu_only {
+        let listed = kernels(&seen.nodes, self.0.hears_ticks.get() && seen.ticks < computed);
+        let bytes = listed
+            .iter()
+            .filter_map(|(kernel, _)| kernel.work)
+            .map(|it| it.bytes)
+            .reduce(std::ops::Add::add);
+        if !self.0.hears_ticks.get() {
             let kernels = Kernel::with_gaps(listed.into_iter().map(|(kernel, _)| kernel));
             return Ok(Listing { method: Method::Synchronized, kernels, bytes });
         }
@@ -45,12 +45,18 @@ impl Observer for GraphObserver {
     }
 
     fn start_timing(&mut self, expected: usize) -> Result<()> {
-        self.tap
-            .start(if self.is_cpu_only { Watching::Ticks } else { Watching::EachNode }, expected);
+        self.0.start(
+            if self.0.hears_ticks.get() { Watching::Ticks } else { Watching::EachNode },
+            expected,
+        );
         Ok(())
     }
 
+    fn stand_aside(&mut self) {
+        self.0.stop();
+    }
+
     fn boundaries(&mut self) -> Result<Vec<Instant>> {
-        Ok(self.tap.stop().stamps)
+        Ok(self.0.stop().stamps)
     }
 }

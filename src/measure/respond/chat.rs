@@ -32,6 +32,7 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", |format: String| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
@@ -81,12 +82,15 @@ impl Chat {
             context["enable_thinking"] = thinks.into();
         }
         let template = environment.get_template(NAME).map_err(broken)?;
-        let text = template.render(Value::from(Serde(context))).map_err(broken)?;
-        // Such as a template's name in place of its source. Some templates edit what they keep.
-        if !request.prompt.split_whitespace().any(|word| text.contains(word)) {
-            return Err(Error::Unsupported("the chat template leaves the prompt out".into()));
-        }
-        Ok(text)
+        template.render(Value::from(Serde(context))).map_err(broken)
+    }
+
+    /// Refuses a template that ignores its input, such as a template's name in place of its source.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        const MARK: &str = "7f3a9c51e2";
+        let marked = self.render(&Request { prompt: MARK.into(), ..request.clone() })?;
+        let problem = || Error::Unsupported("the chat template leaves the prompt out".into());
+        marked.contains(MARK).then_some(()).ok_or_else(problem)
     }
 }
 
@@ -100,15 +104,15 @@ mod tests {
             thinking: Some(false),
             ..Request::new("{{ 1 < 2 }}")
         };
-        Chat::new(&Template::Own, Some(source.into()), ("<s>".into(), "</s>".into()))?
-            .render(&request)
+        let chat = Chat::new(&Template::Own, Some(source.into()), ("<s>".into(), "</s>".into()))?;
+        chat.check(&request).and_then(|()| chat.render(&request))
     }
 
     #[test]
     fn blocks_methods_and_variables_behave_as_in_python() {
         let source = "{{ bos_token }}\r\n  {% for turn in messages[::-1] %}\n\
             {% generation %}{{ turn.role.upper() }}:{{ turn['content'].strip() }};{% endgeneration %}\n\
-            {% endfor %}\n{% if enable_thinking is false and tools is none %}quiet{% endif %}\n";
+            {% endfor %}\n{% if enable_thinking is false and tools is not iterable %}quiet{% endif %}\n";
         assert_eq!(render(source).unwrap(), "<s>\nUSER:{{ 1 < 2 }};SYSTEM:Be brief.;quiet");
     }
 

@@ -27,6 +27,7 @@ pub struct Generation {
     prompt_tokens: Tokens,
     prompt_sha256: Sha256,
     cached_tokens: Tokens,
+    top_logit: f32,
     /// The prompt, and the first stream's tokens.
     history: Vec<u32>,
     streams: Vec<(Reply, Picker)>,
@@ -78,6 +79,7 @@ impl Generation {
             prompt_tokens: Tokens(prompt.tokens.len() as u32),
             prompt_sha256: Sha256::of(&prompt.text),
             cached_tokens,
+            top_logit: f32::MIN,
             streams: (0..streams).map(stream).collect(),
             history: prompt.tokens,
             costs: Costs::default(),
@@ -91,6 +93,7 @@ impl Generation {
         for stream in 0..this.streams.len() {
             this.emit(responder, stream, stream)?;
         }
+        this.top_logit = responder.engine.logits_at(0)?.iter().copied().fold(f32::MIN, f32::max);
         let turn = this.end_turn(responder, this.prompt_tokens - cached_tokens, Nanos::ZERO)?;
         Ok((this, turn))
     }
@@ -112,7 +115,12 @@ impl Generation {
         if vocabulary.ends_text(token) {
             reply.finish = Some(FinishReason::Stop);
         } else {
+            let start = reply.bytes.len();
             vocabulary.decode(token, &mut reply.bytes);
+            // A grammar takes their spelling for text.
+            if vocabulary.is_control(token) && picker.grammar.is_none() {
+                reply.hidden.push(start..reply.bytes.len());
+            }
             let is_full = reply.tokens.len() + 1 == request.max_tokens.count();
             reply.finish = is_full.then_some(FinishReason::Length);
         }
@@ -208,11 +216,19 @@ impl Generation {
     }
 
     pub fn into_transcript(self) -> (Transcript, Vec<u32>) {
-        let Self { prompt_tokens, prompt_sha256, cached_tokens, costs, drafts, .. } = self;
+        let Self { prompt_tokens, prompt_sha256, cached_tokens, top_logit, costs, drafts, .. } =
+            self;
         let (streams, mut tokens): (_, Vec<_>) =
             self.streams.into_iter().map(|(reply, _)| reply.into_stream()).unzip();
-        let transcript =
-            Transcript { prompt_tokens, prompt_sha256, cached_tokens, costs, streams, drafts };
+        let transcript = Transcript {
+            prompt_tokens,
+            prompt_sha256,
+            cached_tokens,
+            top_logit,
+            costs,
+            streams,
+            drafts,
+        };
         (transcript, tokens.swap_remove(0))
     }
 }

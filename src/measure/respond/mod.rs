@@ -71,6 +71,7 @@ pub fn preflight(
     draft_model: Option<&Model>,
 ) -> Result<Prompt> {
     let script = Script::new(loader, request)?;
+    script.chat.check(&script.request)?;
     modes.iter().try_for_each(|&mode| loader.check_speculation(mode))?;
     if let Some(schema) = &script.request.json_schema {
         script.vocabulary.grammar(&schema.to_string())?;

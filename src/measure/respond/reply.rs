@@ -18,6 +18,8 @@ pub struct Reply {
     pub bytes: Vec<u8>,
     /// For each token, when it was chosen and where its bytes end.
     arrivals: Vec<(Nanos, usize)>,
+    /// The bytes of control tokens, which can mark reasoning and are no part of the content.
+    pub hidden: Vec<std::ops::Range<usize>>,
     /// What closes the reasoning that the prompt has opened.
     opened: Option<&'static str>,
     pub finish: Option<FinishReason>,
@@ -30,6 +32,7 @@ impl Reply {
             tokens: Vec::new(),
             bytes: Vec::new(),
             arrivals: Vec::new(),
+            hidden: Vec::new(),
             opened: opened.map(|(_, close)| *close),
             finish: None,
         }
@@ -62,8 +65,11 @@ impl Reply {
 
     pub fn into_stream(self) -> (Stream, Vec<u32>) {
         let (reasoning, content) = self.split();
-        let text = whole_characters(&self.bytes[content..]);
-        let first_content = self.arrivals.iter().find(|(_, end)| *end > content);
+        let mut shown =
+            (content..self.bytes.len()).filter(|at| !self.hidden.iter().any(|it| it.contains(at)));
+        let text = whole_characters(&Vec::from_iter(shown.clone().map(|at| self.bytes[at])));
+        let first_content =
+            shown.next().and_then(|at| self.arrivals.iter().find(|(_, end)| *end > at));
         let stream = Stream {
             token_ns: self.arrivals.iter().map(|(time, _)| *time).collect(),
             first_content_ns: first_content.map(|(time, _)| *time),
