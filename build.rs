@@ -1,4 +1,4 @@
-use std::{env, path::Path};
+use std::{env, path::Path, process::Command};
 
 fn main() {
     let llama_root = env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 exports its root");
@@ -26,6 +26,21 @@ fn main() {
                 }
             }
         }
+    }
+
+    // Some formats ask for the commit of the tool. Only this package's own repository will do.
+    let git = |words: &[&str]| {
+        let output =
+            Command::new("git").args(words).output().ok().filter(|it| it.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    };
+    if Path::new(".git").exists()
+        && let Some(commit) = git(&["rev-parse", "HEAD"])
+    {
+        println!("cargo::rustc-env=DYNO_COMMIT={commit}");
+        let log =
+            git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|it| Path::new(it).exists());
+        log.iter().for_each(|log| println!("cargo::rerun-if-changed={log}"));
     }
 
     // Records name the instructions that the Rust side, and so candle, was compiled for.

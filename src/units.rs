@@ -13,6 +13,7 @@ macro_rules! count {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[derive(Serialize, Deserialize)]
+        #[cfg_attr(test, derive(schemars::JsonSchema))]
         #[serde(transparent)]
         pub struct $name(pub $inner);
 
@@ -111,6 +112,7 @@ impl From<Duration> for Nanos {
 
 /// Tokens per second.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(transparent)]
 pub struct Rate(pub f64);
 
@@ -129,6 +131,7 @@ impl fmt::Display for Rate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(transparent)]
 pub struct Joules(pub f64);
 
@@ -144,8 +147,13 @@ impl fmt::Display for Joules {
 
 /// A SHA-256 digest, written as lowercase hex.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(transparent)]
-pub struct Sha256(#[serde(with = "hex")] pub [u8; 32]);
+pub struct Sha256(
+    #[serde(with = "hex")]
+    #[cfg_attr(test, schemars(with = "String"))]
+    pub [u8; 32],
+);
 
 impl Sha256 {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {

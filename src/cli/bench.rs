@@ -1,15 +1,15 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use llm_dyno::Progress;
 use llm_dyno::formats::{Fields, llama_bench};
 use llm_dyno::record::{Record, RecordFile, Sampling, Status};
 use llm_dyno::report::{self, Table};
-use llm_dyno::study::{Event, Inventory, Sweep};
+use llm_dyno::study::{Event, Inventory, RegistryPreset, Sweep};
 use llm_dyno::units::Nanos;
 
-use super::measuring::{Measuring, nvml_library, print_notes};
+use super::measuring::{Measuring, Preset, nvml_library, print_notes};
 use super::tests::Tests;
 use super::{Outcome, lists, output, spelling};
 
@@ -55,6 +55,9 @@ pub struct Bench {
 struct Work {
     #[command(flatten)]
     tests: Tests,
+    /// registry: decode at depths 0, 8k, 32k and the deepest that fits, and a prompt of 32k; one pass each
+    #[arg(long, value_name = "NAME", value_parser = ["registry"], conflicts_with_all = ["n_prompt", "n_gen", "pg", "n_depth", "budget"])]
+    preset: Option<String>,
     /// Passes for each row [default: until the interval is tight or the budget is spent]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000), overrides_with = "repetitions")]
     repetitions: Option<u32>,
@@ -164,7 +167,29 @@ impl Bench {
         }
     }
 
+    fn preset(&self, words: &[String]) -> Result<Sweep> {
+        let cases = self.measuring.cases_from(Preset::on_llama(), 1)?;
+        let [case] = cases.as_slice() else {
+            bail!("--preset takes one model and one value of each setting")
+        };
+        let sampling =
+            Sampling { repetitions: self.work.repetitions.or(Some(1)), ..self.work.sampling() };
+        let RegistryPreset { tests, expected } =
+            RegistryPreset::plan(case, &sampling, &self.measuring.runner()?)?;
+        output::say(
+            "note",
+            format!(
+                "by a short trial, this should take about {}",
+                indicatif::HumanDuration(expected)
+            ),
+        );
+        Ok(Sweep::new(&cases, &tests, sampling, words)?)
+    }
+
     fn sweep(&self, words: &[String]) -> Result<Sweep> {
+        if self.work.preset.is_some() {
+            return self.preset(words);
+        }
         let tests = self.work.tests.all()?;
         Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
     }

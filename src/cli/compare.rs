@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::formats::saved;
+use llm_dyno::formats::Document;
 use llm_dyno::record::RecordFile;
 use llm_dyno::report::compare::Findings;
 use llm_dyno::study::{CompareStudy, QualityText};
@@ -21,7 +21,7 @@ use super::{Outcome, lists, spelling};
   llm-dyno compare -m model.gguf --with-binary ./llm-dyno-new --fail-if-slower 3%
   llm-dyno compare before.json after.json")]
 pub struct Compare {
-    /// Saved results to compare instead: records of `bench`, or llama-bench's JSON
+    /// Saved results to compare instead: any that `show` reads
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Differences within this count as none
@@ -94,11 +94,9 @@ impl Compare {
             ),
             "result files are compared as they are, so only -o, --margin and --fail-if-slower apply"
         );
-        let read = |path: &PathBuf| Ok((path.display().to_string(), saved::read(path)?));
-        let findings = report::compare::saved(
-            &self.files.iter().map(read).collect::<Result<Vec<_>>>()?,
-            self.margin(),
-        )?;
+        let files =
+            self.files.iter().map(|path| Document::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let findings = report::saved::compare(&files[0], &files[1..], self.margin())?;
         let lacks_rate = findings.all.iter().any(|finding| finding.ratio.is_none());
         Ok(Outcome::failed_if(self.show(&findings)? || lacks_rate))
     }

@@ -1,6 +1,7 @@
 //! What the measuring commands share.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use llm_dyno::model::manifest::Listing;
@@ -101,9 +102,11 @@ impl Measuring {
 
 /// From here on, Ctrl-C stops the study and not the program.
 pub fn runner(verbose: bool) -> Result<Runner> {
-    let interrupt = Interrupt::default();
-    let handle = interrupt.clone();
-    ctrlc::set_handler(move || handle.raise())?;
+    static INTERRUPT: OnceLock<Interrupt> = OnceLock::new();
+    if INTERRUPT.get().is_none() {
+        ctrlc::set_handler(|| INTERRUPT.wait().raise())?;
+    }
+    let interrupt = INTERRUPT.get_or_init(Interrupt::default).clone();
     Ok(Runner {
         placement: Placement::Workers { program: std::env::current_exe()?, verbose },
         interrupt,

@@ -3,6 +3,7 @@
 mod bench;
 mod compare;
 mod devices;
+mod export;
 mod gpu_check;
 mod grid;
 mod lists;
@@ -14,9 +15,11 @@ mod output;
 mod profile;
 mod pull;
 mod quantize;
+mod report;
 mod request;
 mod run;
 mod serve_rpc;
+mod show;
 mod spelling;
 mod synth;
 mod tests;
@@ -41,6 +44,9 @@ enum Command {
     Profile(Box<profile::Profile>),
     Compare(Box<compare::Compare>),
     Tune(Box<tune::Tune>),
+    Show(show::Show),
+    Export(export::Export),
+    Report(report::Report),
     Pull(pull::Pull),
     Quantize(quantize::Quantize),
     Synth(synth::Synth),
@@ -90,6 +96,9 @@ fn run() -> Result<Outcome> {
         Command::Profile(command) => command.run(&words),
         Command::Compare(command) => command.run(&words),
         Command::Tune(command) => command.run(&words),
+        Command::Show(command) => command.run(),
+        Command::Export(command) => command.run(),
+        Command::Report(command) => command.run(),
         Command::Pull(command) => command.run(),
         Command::Quantize(command) => command.run(),
         Command::Synth(command) => command.run(),

@@ -3,7 +3,13 @@
 use crate::record::{Effective, EngineKind, Row, Settings};
 use crate::units::Tokens;
 
-fn quoted(text: &str) -> String {
+/// As one word of a POSIX shell.
+pub(crate) fn quoted(text: &str) -> String {
+    if !text.is_empty()
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_.,/:=@%+".contains(it))
+    {
+        return text.to_owned();
+    }
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 

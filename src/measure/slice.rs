@@ -13,8 +13,8 @@ pub struct Slice {
     pub test: Test,
     /// The tokens of such a slice.
     pub stride: Tokens,
-    /// Whether untimed work comes first, which wakes the threads and refills the CPU's caches.
-    pub leads_in: bool,
+    /// Untimed steps, or prompts, that come first: they wake the threads and refill the CPU's caches.
+    pub lead: u32,
     pub fill: Option<Fill>,
 }
 
@@ -27,16 +27,14 @@ pub struct Timed {
 
 impl Rig {
     pub(crate) fn slice(&mut self, slice: Slice) -> Result<Timed> {
-        let Slice { test, stride, leads_in, fill } = slice;
+        let Slice { test, stride, lead, fill } = slice;
         let mut filled = None;
         let spans = if test.n_prompt > Tokens::ZERO {
-            if leads_in {
-                self.slice(Slice { leads_in: false, ..slice })?;
-            }
+            (0..lead).try_for_each(|_| self.slice(Slice { lead: 0, ..slice }).map(drop))?;
             filled = Some(self.reach(test.n_depth, fill)?);
             vec![(Phase::Prefill, test.n_prompt), (Phase::Decode, test.n_gen)]
         } else {
-            let (lead, position) = (Tokens(leads_in.into()), self.engine.position()?);
+            let (lead, position) = (Tokens(lead), self.engine.position()?);
             if position <= test.n_depth || position + lead + stride > test.context() {
                 filled = Some(self.reach(test.n_depth, fill)?);
             }

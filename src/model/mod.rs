@@ -60,6 +60,9 @@ impl Model {
             name,
             sha256: hash::of_shards(&hashes[..files.weights.len()]),
             origin,
+            file_bytes: Some(
+                files.weights.iter().map(|path| crate::files::size(path)).sum::<Result<_>>()?,
+            ),
             facts,
         };
         let given = all.iter().map(|path| crate::files::name_of(path)).zip(hashes).collect();

@@ -8,6 +8,7 @@ macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[cfg_attr(test, derive(schemars::JsonSchema))]
         pub enum $name {
             $($(#[$note])* #[serde(rename = $text)] $variant),+
         }
@@ -58,6 +59,10 @@ choice!(
 choice!(
     /// What kernels can be grouped by.
     Facet { Op = "op", Type = "type", Name = "name", Shape = "shape", Layer = "layer", Role = "role", Device = "device" }
+);
+choice!(
+    /// A format that a record can be exported to.
+    Target { Registry = "registry", BenchmarkResult = "benchmark-result", ThreadArm = "thread-arm" }
 );
 choice!(Bound { Memory = "memory", Arithmetic = "arithmetic" });
 choice!(Switch { On = "on", Off = "off", Auto = "auto" });

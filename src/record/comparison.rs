@@ -8,6 +8,7 @@ use crate::units::{Bytes, Sha256};
 
 /// How rows whose passes are rounds are set against each other.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Rules {
     /// Each interval's.
     pub risk: Risk,
@@ -54,6 +55,7 @@ impl Rules {
 
 /// Each variant has a row for every test, in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Comparison {
     /// For each test.
     pub rules: Vec<Rules>,
@@ -63,6 +65,7 @@ pub struct Comparison {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Variant {
     pub rows: Vec<usize>,
     /// The variant that its speed is set against. Quality is set against the first.
@@ -72,6 +75,7 @@ pub struct Variant {
 
 /// Sums over the scored tokens of a text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Quality {
     pub tokens: u64,
     /// Of -ln p of the text's own next token.
@@ -142,6 +146,7 @@ impl Comparison {
 
 /// The search for one test's fastest settings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Tuning {
     pub rules: Rules,
     pub candidates: Vec<Candidate>,
@@ -150,6 +155,7 @@ pub struct Tuning {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Candidate {
     /// The row that holds its settings and its samples from the heats.
     pub row: usize,
@@ -157,6 +163,7 @@ pub struct Candidate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Fate {
     /// With the row of its fresh samples.

@@ -9,6 +9,7 @@ use crate::units::{Bytes, Sha256, Tokens};
 
 /// A commit of a hub repository.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Origin {
     pub repository: String,
     pub revision: String,
@@ -16,6 +17,7 @@ pub struct Origin {
 
 /// What a model's headers say.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ModelFacts {
     pub format: Format,
     pub architecture: String,
@@ -50,17 +52,29 @@ impl ModelFacts {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ModelInfo {
     /// As the user named it.
     pub name: String,
     /// Of the weights file. For shards, of their hex digests in order, each followed by a newline.
     pub sha256: Sha256,
     pub origin: Option<Origin>,
+    /// Of all its weights files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file_bytes: Option<Bytes>,
     #[serde(flatten)]
     pub facts: ModelFacts,
 }
 
+impl ModelInfo {
+    /// The last part of its name.
+    pub fn short_name(&self) -> &str {
+        self.name.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or(&self.name)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct EngineBuild {
     pub engine: EngineKind,
     pub version: String,
@@ -70,6 +84,7 @@ pub struct EngineBuild {
 
 /// The settings as the engine resolved them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Effective {
     /// The engine's own name for the model, where it has one.
     pub description: Option<String>,
@@ -94,6 +109,7 @@ pub const CPU: &str = "CPU";
 
 /// What an engine really put on one device. Bytes are absent where it does not account for them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Placed {
     pub device: String,
     pub description: Option<String>,
@@ -148,6 +164,7 @@ impl Effective {
 
 /// Bytes on one device. `None` is unmeasured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct DeviceMemory {
     pub device: String,
     pub weights_bytes: Option<Bytes>,
@@ -176,6 +193,7 @@ impl DeviceMemory {
 
 /// The memory of one context size, over all its sequences.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Memory {
     /// Tokens per sequence, after the engine's rounding.
     pub n_ctx: Tokens,

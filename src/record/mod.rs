@@ -10,6 +10,8 @@ mod redact;
 mod request;
 mod row;
 mod run;
+#[cfg(test)]
+mod schema;
 mod settings;
 mod store;
 mod telemetry;
@@ -35,17 +37,22 @@ pub use settings::*;
 pub use store::RecordFile;
 pub use telemetry::*;
 
-use crate::units::{Bytes, Tokens};
+use crate::units::{Bytes, Nanos, Tokens};
 
 const FORMAT: &str = "llm-dyno-record";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Record {
     pub format: String,
     pub version: u32,
+    #[cfg_attr(test, schemars(with = "String"))]
     pub created: Timestamp,
     pub dyno_version: String,
+    /// Of the source that it was built from, where that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dyno_commit: Option<String>,
     /// The arguments that were given, without secrets and personal names.
     pub command: Vec<String>,
     pub machine: Machine,
@@ -73,6 +80,7 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Check {
     pub name: String,
     pub status: Outcome,
@@ -90,6 +98,7 @@ impl Check {
 
 /// A row that was sampled again after everything that followed it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct DriftProbe {
     pub row: usize,
     pub pass: Pass,
@@ -97,6 +106,7 @@ pub struct DriftProbe {
 
 /// What one context size costs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct MemoryRow {
     pub model: usize,
     pub settings: Settings,
@@ -123,6 +133,7 @@ impl Record {
             version: VERSION,
             created: Timestamp::now(),
             dyno_version: env!("CARGO_PKG_VERSION").to_owned(),
+            dyno_commit: option_env!("DYNO_COMMIT").map(str::to_owned),
             command: redactor.command(command),
             machine,
             builds,
@@ -138,6 +149,11 @@ impl Record {
             comparison: None,
             tunings: Vec::new(),
         }
+    }
+
+    /// A moment on the clock of its samples.
+    pub fn time_at(&self, Nanos(since): Nanos) -> Option<Timestamp> {
+        self.created.checked_add(std::time::Duration::from_nanos(since)).ok()
     }
 
     /// Returns its index.

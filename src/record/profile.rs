@@ -9,6 +9,7 @@ use crate::units::{Bytes, Nanos};
 /// One stretch of a step: a kernel, or time in which none ran.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Kernel {
     /// By ggml's names. Fused operations are joined with `+`, and other time is in parentheses.
     pub op: String,
@@ -27,6 +28,7 @@ pub struct Kernel {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Work {
     /// Of weights and caches. Activations are left out, since they come from the CPU's caches.
     pub bytes: Bytes,
@@ -68,6 +70,7 @@ impl Kernel {
 
 /// A step from its start to its end, with nothing left out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Listing {
     pub method: Method,
     pub kernels: Vec<Kernel>,
@@ -77,6 +80,7 @@ pub struct Listing {
 
 /// What a device was measured to do at best, with a row's threads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Ceiling {
     pub device: String,
     pub read_gb_per_s: f64,
@@ -88,6 +92,7 @@ pub struct Ceiling {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Profile {
     /// The row that holds its settings and telemetry, and a pass of unobserved steps for each burst.
     pub row: usize,

@@ -8,6 +8,7 @@ use crate::units::Tokens;
 
 /// Samplers apply in llama.cpp's order: top-k, top-p, min-p, temperature.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Samplers {
     /// Zero is greedy.
     pub temperature: f32,
@@ -33,6 +34,7 @@ impl Samplers {
 
 /// How a prompt becomes the model's input.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub enum Template {
     #[default]
     Own,
@@ -44,6 +46,7 @@ pub enum Template {
 
 /// Records hold none of its texts, only the hash of what the model was fed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Request {
     pub prompt: String,
     pub system: Option<String>,
@@ -96,6 +99,7 @@ impl Request {
 
 /// What a run must show to count.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Acceptance {
     pub least_output: Option<Tokens>,
     pub finish_reason: Option<FinishReason>,
@@ -118,6 +122,7 @@ impl Workload {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Drafting {
     pub mode: Speculation,
     /// The most tokens in one draft.

@@ -8,6 +8,7 @@ use crate::stats::{self, Margin};
 use crate::units::{Nanos, Rate, Tokens};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
     Prefill,
@@ -16,6 +17,7 @@ pub enum Phase {
 
 /// One timed span.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Sample {
     pub phase: Phase,
     /// Per sequence.
@@ -29,6 +31,7 @@ pub struct Sample {
 pub type Pass = Vec<Sample>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     /// Not finished. An interrupted row may already hold passes.
@@ -38,6 +41,7 @@ pub enum Status {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Row {
     /// An index into the record's models.
     pub model: usize,
@@ -47,6 +51,7 @@ pub struct Row {
     /// Set where another binary ran it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub build: Option<EngineBuild>,
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub started: Option<Timestamp>,
     pub effective: Option<Effective>,
     pub input: Option<Input>,

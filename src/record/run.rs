@@ -8,6 +8,7 @@ use crate::units::{Nanos, Rate, Sha256, Tokens};
 
 /// The runs of one workload on one model and set-up, in one mode.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Series {
     pub workload: String,
     /// Of the user's message, as UTF-8.
@@ -25,10 +26,15 @@ pub struct Series {
     pub baseline: Option<usize>,
     /// False for a baseline that ran only to be compared with.
     pub is_asked: bool,
+    /// The measured runs that were planned.
+    pub repetitions: u32,
+    pub delay_ns: Nanos,
+    pub telemetry_ns: Option<Nanos>,
     pub runs: Vec<Run>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Run {
     /// The row that holds its settings, status, timed spans and telemetry.
     pub row: usize,
@@ -42,6 +48,7 @@ pub struct Run {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Divergence {
     /// The output tokens that agree.
     pub common_tokens: Tokens,
@@ -51,6 +58,7 @@ pub struct Divergence {
 
 /// All times are on the request's own clock, which stands still between its turns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Transcript {
     pub prompt_tokens: Tokens,
     /// Of the text after templating.
@@ -66,6 +74,7 @@ pub struct Transcript {
 
 /// Disjoint parts of a request's time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Costs {
     /// Templating and tokenizing.
     pub prompt_ns: Nanos,
@@ -80,6 +89,7 @@ pub struct Costs {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Stream {
     /// When each token was chosen, the one that ends the text included.
     pub token_ns: Vec<Nanos>,
@@ -91,6 +101,7 @@ pub struct Stream {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Drafts {
     /// How often the drafter was asked.
     pub rounds: u32,
@@ -201,6 +212,11 @@ impl Transcript {
 impl Series {
     pub fn measured(&self) -> impl Iterator<Item = &Run> {
         self.runs.iter().filter(|run| !run.is_warm_up)
+    }
+
+    /// That of its first valid measured run, or else of its first measured run.
+    pub fn typical_row<'a>(&self, record: &'a Record) -> Option<&'a Row> {
+        self.measured().map(|run| run.row(record)).min_by_key(|row| row.error().is_some())
     }
 
     /// The transcripts that count in the statistics.

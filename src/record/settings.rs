@@ -10,6 +10,7 @@ use crate::units::{Nanos, Tokens};
 
 /// Settings that shape the loaded weights. All of them are llama.cpp's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct LoadSettings {
     /// Negative means all.
     pub n_gpu_layers: i32,
@@ -67,6 +68,7 @@ impl Default for LoadSettings {
 
 /// Where and how eagerly llama.cpp's threads run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Scheduling {
     /// The CPUs to use; empty leaves that to the system.
     pub cpus: Vec<usize>,
@@ -83,6 +85,7 @@ impl Default for Scheduling {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Settings {
     pub engine: EngineKind,
     pub n_threads: u32,
@@ -153,6 +156,7 @@ impl Settings {
 
 /// The work of one row, per sequence: a prompt, then generation, on top of a depth.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Test {
     pub n_prompt: Tokens,
     pub n_gen: Tokens,
@@ -163,12 +167,12 @@ impl Test {
     /// The most tokens in a sequence.
     pub const MAX_CONTEXT: Tokens = Tokens(1 << 24);
 
-    pub fn prefill(tokens: u32) -> Self {
-        Self { n_prompt: Tokens(tokens), ..Self::default() }
+    pub const fn prefill(tokens: u32) -> Self {
+        Self { n_prompt: Tokens(tokens), n_gen: Tokens::ZERO, n_depth: Tokens::ZERO }
     }
 
-    pub fn decode(tokens: u32) -> Self {
-        Self { n_gen: Tokens(tokens), ..Self::default() }
+    pub const fn decode(tokens: u32) -> Self {
+        Self { n_gen: Tokens(tokens), ..Self::prefill(0) }
     }
 
     pub fn at_depth(self, depth: u32) -> Self {
@@ -212,6 +216,7 @@ impl fmt::Display for Test {
 
 /// How much each row is sampled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Sampling {
     /// Passes for each row. `None` samples until the interval is tight or the budget is spent.
     pub repetitions: Option<u32>,

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
+use serde_json::Value;
 
-use super::{FORMAT, Record, VERSION};
+use super::{Comparison, FORMAT, Fate, Record, Tuning, VERSION, Variant};
 use crate::error::{Error, IoContext, Result};
 use crate::files::{self, Existing};
 
@@ -105,40 +105,52 @@ impl Drop for Claim {
 
 impl Record {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&files::read_text(path)?, path)
+        let json = serde_json::from_str(&files::read_text(path)?).unwrap_or_default();
+        Self::from_json(json).map_err(|problem| Error::bad_file(path, problem))
     }
 
-    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Stamp {
-            format: String,
-            version: u32,
-        }
-        let stamp = serde_json::from_str::<Stamp>(text).ok();
-        let version = stamp.filter(|stamp| stamp.format == FORMAT).map(|stamp| stamp.version);
-        let record: Self = match version {
+    pub(crate) fn from_json(json: Value) -> Result<Self, String> {
+        let record: Self = match json["version"].as_u64().filter(|_| json["format"] == FORMAT) {
             None => Err("not an llm-dyno record".to_owned()),
-            Some(VERSION) => serde_json::from_str(text).map_err(|cause| cause.to_string()),
+            Some(version) if version == u64::from(VERSION) => {
+                serde_json::from_value(json).map_err(|cause| cause.to_string())
+            }
             Some(other) => Err(format!("record version {other} needs a newer llm-dyno")),
-        }
-        .map_err(|problem| Error::bad_file(path, problem))?;
+        }?;
+        record
+            .is_consistent()
+            .then_some(record)
+            .ok_or("it refers to a model or a row that it lacks".into())
+    }
 
-        let rows = record.rows.iter().map(|row| row.model);
-        let drafts = record.series.iter().filter_map(|series| series.draft_model);
-        let highest = rows.chain(record.memory.iter().map(|row| row.model)).chain(drafts).max();
-        if highest.is_some_and(|model| model >= record.models.len()) {
-            return Err(Error::bad_file(path, "a row refers to a model that the record lacks"));
-        }
-        let runs = record.series.iter().flat_map(|series| &series.runs).map(|run| run.row);
+    fn is_consistent(&self) -> bool {
+        let models =
+            self.rows.iter().map(|row| row.model).chain(self.memory.iter().map(|row| row.model));
+        let mut models = models.chain(self.series.iter().filter_map(|series| series.draft_model));
+        let runs = self.series.iter().flat_map(|series| &series.runs).map(|run| run.row);
         let variants =
-            record.comparison.iter().flat_map(|it| &it.variants).flat_map(|it| it.rows.clone());
-        let tuned = record
+            self.comparison.iter().flat_map(|it| &it.variants).flat_map(|it| it.rows.clone());
+        let tuned = self
             .tunings
             .iter()
             .flat_map(|it| it.candidates.iter().map(|it| it.row).chain([it.defaults]));
-        if runs.chain(variants).chain(tuned).any(|row| row >= record.rows.len()) {
-            return Err(Error::bad_file(path, "a result refers to a row that the record lacks"));
-        }
-        Ok(record)
+        let is_whole = |it: &Comparison| {
+            let fits = |variant: &Variant| {
+                variant.rows.len() == it.rules.len() && variant.baseline < Some(it.variants.len())
+            };
+            !it.rules.is_empty() && !it.variants.is_empty() && it.variants.iter().all(fits)
+        };
+        let has_originals = |it: &Tuning| {
+            it.candidates.iter().all(|candidate| match candidate.fate {
+                Fate::SameAs(same) => {
+                    it.candidates.get(same).is_some_and(|it| !matches!(it.fate, Fate::SameAs(_)))
+                }
+                _ => true,
+            })
+        };
+        models.all(|model| model < self.models.len())
+            && runs.chain(variants).chain(tuned).all(|row| row < self.rows.len())
+            && self.comparison.iter().all(is_whole)
+            && self.tunings.iter().all(has_originals)
     }
 }

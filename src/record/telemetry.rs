@@ -6,6 +6,7 @@ use serde_with::skip_serializing_none;
 use crate::units::{Bytes, Joules, Nanos};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Activity {
     #[default]
@@ -27,6 +28,7 @@ impl From<super::Phase> for Activity {
 
 /// Levels are as at the end of the interval; times, counts and energy are what it added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Reading {
     /// On the clock of the row's samples.
     pub at_ns: Nanos,
@@ -51,7 +53,9 @@ impl Reading {
 /// The engine's process.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ProcessReading {
+    pub id: Option<u32>,
     pub resident_bytes: Option<Bytes>,
     /// Resident, and backed by no file.
     pub private_bytes: Option<Bytes>,
@@ -65,6 +69,7 @@ pub struct ProcessReading {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct HostReading {
     /// Over one minute.
     pub load_average: Option<f64>,
@@ -84,6 +89,7 @@ pub struct HostReading {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct GpuReading {
     pub device: String,
     /// By all processes, now and before the first load.
@@ -102,6 +108,7 @@ pub struct GpuReading {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum EnergySource {
     /// The counters of the CPU packages.
@@ -131,6 +138,7 @@ impl EnergySource {
 
 /// A quantity that could not be read, from the first time to the last.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Absence {
     pub quantity: String,
     pub reason: String,
@@ -140,6 +148,7 @@ pub struct Absence {
 
 /// What holds for all of a record's readings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct TelemetryFacts {
     /// Main memory that was available before the first load.
     pub base_available_bytes: Bytes,

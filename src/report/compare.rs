@@ -1,15 +1,13 @@
-//! The verdicts of `compare`, from a live record or from saved rows.
+//! The verdicts of `compare`, and those of a live record.
 
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{SETTING_COLUMNS, Table, add_settings, interval, model_label, or_absent};
-use crate::error::{Error, Result};
-use crate::formats::{Fields, fields, llama_bench, saved};
-use crate::record::{Comparison, Record, Test};
-use crate::stats::{Ratio, Risk, Verdict};
-use crate::units::{Rate, Tokens};
+use super::{Table, add_settings, interval, model_label, or_absent};
+use crate::formats::{Fields, fields, llama_bench};
+use crate::record::{Comparison, Record};
+use crate::stats::{Ratio, Verdict};
 
 /// One row against its baseline.
 pub struct Finding {
@@ -17,7 +15,7 @@ pub struct Finding {
     pub ratio: Option<Ratio>,
     pub verdict: Verdict,
     /// Both rows as `bench` gives them, and what else there is to say.
-    details: Fields,
+    pub(super) details: Fields,
 }
 
 #[derive(Default)]
@@ -26,7 +24,7 @@ pub struct Findings {
     pub text: String,
     pub notes: Vec<String>,
     /// A line for each file that lacks some of the baseline's rows.
-    missing: Vec<String>,
+    pub(super) missing: Vec<String>,
 }
 
 impl Findings {
@@ -63,7 +61,7 @@ impl Findings {
     }
 }
 
-fn add_verdicts(table: &mut Table, lines: &[(Option<Ratio>, String)]) {
+pub(super) fn add_verdicts(table: &mut Table, lines: &[(Option<Ratio>, String)]) {
     table.right(
         "ratio",
         lines.iter().map(|(ratio, _)| or_absent(ratio.map(|it| format!("{:.3}", it.value)))),
@@ -84,7 +82,21 @@ fn quality_fields(record: &Record, comparison: &Comparison, variant: usize) -> V
     })
 }
 
-/// Each line is a variant's number and its row, with the baseline's row.
+/// Test by test, each variant's index and its row, with its baseline's row.
+fn lines(comparison: &Comparison) -> Vec<(usize, usize, usize)> {
+    let variants = &comparison.variants;
+    let line = |test: usize, it: usize| {
+        (it, variants[it].rows[test], variants[variants[it].baseline.unwrap_or(it)].rows[test])
+    };
+    (0..comparison.rules.len())
+        .flat_map(|test| (0..variants.len()).map(move |it| line(test, it)))
+        .collect()
+}
+
+pub(super) fn live_cells(record: &Record) -> Option<Table> {
+    record.comparison.as_ref().map(|it| live_table(record, it, &lines(it)))
+}
+
 fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, usize)]) -> Table {
     let rows = Vec::from_iter(lines.iter().map(|&(_, row, _)| &record.rows[row]));
     let mut table = Table::default();
@@ -139,13 +151,8 @@ pub fn live(record: &Record) -> Findings {
     let Some(comparison) = &record.comparison else {
         return Findings::default();
     };
-    let (rules, variants) = (comparison.rules[0], &comparison.variants);
-    let baseline_of = |variant: usize| variants[variant].baseline.unwrap_or(variant);
-    let lines = (0..variants[0].rows.len()).flat_map(|test| {
-        (0..variants.len())
-            .map(move |it| (it, variants[it].rows[test], variants[baseline_of(it)].rows[test]))
-    });
-    let lines = Vec::from_iter(lines);
+    let (rules, lines) = (comparison.rules[0], lines(comparison));
+    let baseline_of = |variant: usize| comparison.variants[variant].baseline.unwrap_or(variant);
     let side = |variant, row: usize| {
         let mut side = llama_bench::row_fields(record, &record.rows[row]);
         side.extend(fields(quality_fields(record, comparison, variant)));
@@ -194,114 +201,4 @@ pub fn live(record: &Record) -> Findings {
         notes,
         missing: Vec::new(),
     }
-}
-
-fn text_of(row: &Fields, key: &str) -> Option<String> {
-    row.get(key)
-        .filter(|it| !it.is_null())
-        .map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned))
-}
-
-fn test_of(row: &Fields) -> Test {
-    let count = |key| {
-        Tokens(row.get(key).and_then(Value::as_u64).and_then(|it| it.try_into().ok()).unwrap_or(0))
-    };
-    Test { n_prompt: count("n_prompt"), n_gen: count("n_gen"), n_depth: count("n_depth") }
-}
-
-fn describe(row: &Fields) -> String {
-    format!("{} at {}", or_absent(text_of(row, "model_type")), test_of(row))
-}
-
-/// Each line is a file's name, the baseline's row and that file's.
-fn saved_table(lines: &[(&str, &Fields, &Fields)], findings: &[Finding]) -> Table {
-    let mut table = Table::default();
-    let varies = |cells: &Vec<String>| cells.iter().any(|cell| *cell != cells[0]);
-    let files = Vec::from_iter(lines.iter().map(|(file, ..)| file.to_string()));
-    if varies(&files) {
-        table.left("file", files);
-    }
-    let cells = |key| Vec::from_iter(lines.iter().map(|(.., row)| or_absent(text_of(row, key))));
-    table.left("model", cells("model_type"));
-    let others = [("engine", "engine"), ("n_threads", "threads"), ("n_parallel", "np")];
-    for (key, heading) in
-        others.into_iter().chain(SETTING_COLUMNS).filter(|(key, _)| varies(&cells(key)))
-    {
-        table.right(heading, cells(key));
-    }
-    let rate = |row: &Fields| or_absent(row.get("avg_ts").and_then(Value::as_f64).map(Rate));
-    table.right("test", lines.iter().map(|(.., row)| test_of(row)));
-    table.right("baseline t/s", lines.iter().map(|(_, baseline, _)| rate(baseline)));
-    table.right("t/s", lines.iter().map(|(.., row)| rate(row)));
-    add_verdicts(
-        &mut table,
-        &Vec::from_iter(findings.iter().map(|it| (it.ratio, it.verdict.to_string()))),
-    );
-    table
-}
-
-/// Each file is its name and its rows. The first is the baseline, and each other must match some of it.
-pub fn saved(files: &[(String, Vec<Fields>)], margin: f64) -> Result<Findings> {
-    let [(first, baseline), others @ ..] = files else {
-        return Err(Error::Usage("name two result files".into()));
-    };
-    let (mut lines, mut notes, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-    for (name, rows) in others {
-        let matches = saved::matches(baseline, rows);
-        let matched = matches.iter().flatten().count();
-        if matched == 0 {
-            let reason = rows.first().and_then(|row| saved::mismatch(baseline, row));
-            let reason = reason
-                .map_or("one holds no rows".into(), |it| format!("the nearest differ in {it}"));
-            return Err(Error::Usage(format!(
-                "no row of {name} has the model, test and settings of one of {first}; {reason}"
-            )));
-        }
-        lines.extend(
-            rows.iter()
-                .zip(matches)
-                .filter_map(|(row, it)| Some((name.as_str(), &baseline[it?], row))),
-        );
-        missing.extend(
-            (matched < baseline.len()).then(|| {
-                format!("{name} lacks {} of the baseline's rows", baseline.len() - matched)
-            }),
-        );
-        for (file, count) in
-            [(first, baseline.len()), (name, rows.len())].into_iter().filter(|it| it.1 > matched)
-        {
-            notes.push(format!(
-                "{} of the {count} rows of {file} have no match, and were not compared",
-                count - matched
-            ));
-        }
-    }
-    let risk = Risk::USUAL.shared_by(lines.len());
-    let finding = |&(file, a, b): &(&str, &Fields, &Fields)| {
-        let ratio = saved::ratio(a, b, risk);
-        let details = json!({
-            "test": test_of(b).to_string(),
-            "file": file,
-            "confidence": 1.0 - risk.0,
-            "margin": margin,
-            "interleaved": false,
-            "other_differences": saved::other_differences(a, b),
-            "a": a,
-            "b": b,
-        });
-        let verdict = ratio.map_or(Verdict::Inconclusive, |ratio| ratio.verdict(margin));
-        Finding { label: describe(b), ratio, verdict, details: fields(details) }
-    };
-    let all = Vec::from_iter(lines.iter().map(finding));
-    let differences =
-        BTreeSet::from_iter(lines.iter().flat_map(|(_, a, b)| saved::other_differences(a, b)));
-    notes.extend(differences.into_iter().map(|it| format!("the runs also differ in {it}")));
-    notes.push(
-        "drift between the runs is not cancelled: the intervals cover only the noise within each"
-            .into(),
-    );
-    // In the text too, since that is what a pull request gets.
-    let remarks =
-        String::from_iter(notes.iter().map(|note| format!("- {}\n", super::table::escape(note))));
-    Ok(Findings { text: format!("{}\n{remarks}", saved_table(&lines, &all)), all, notes, missing })
 }

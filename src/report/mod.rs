@@ -2,12 +2,15 @@
 
 pub mod bench;
 pub mod compare;
+pub mod html;
 pub mod machine;
 pub mod memory;
 pub mod models;
 pub mod notes;
 pub mod profile;
 pub mod run;
+pub mod saved;
+pub mod show;
 mod table;
 pub mod tune;
 
@@ -37,44 +40,13 @@ fn interval(ratio: Ratio) -> Option<String> {
 
 /// The last part of a model's name, unless another model ends the same.
 fn model_label(models: &[ModelInfo], index: usize) -> String {
-    fn short(name: &str) -> &str {
-        name.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or(name)
-    }
     let model = &models[index];
     let is_ambiguous = models
         .iter()
-        .any(|other| other.name != model.name && short(&other.name) == short(&model.name));
-    let name = if is_ambiguous { &model.name } else { short(&model.name) };
+        .any(|other| other.name != model.name && other.short_name() == model.short_name());
+    let name = if is_ambiguous { &model.name } else { model.short_name() };
     if model.facts.synthetic { format!("{name} (synthetic)") } else { name.to_owned() }
 }
-
-/// llama-bench's fields that get a column when they are not at their default, by their headings.
-const SETTING_COLUMNS: [(&str, &str); 24] = [
-    ("n_gpu_layers", "ngl"),
-    ("n_cpu_moe", "n_cpu_moe"),
-    ("cpu_mask", "cpu_mask"),
-    ("cpu_strict", "cpu_strict"),
-    ("poll", "poll"),
-    ("n_batch", "n_batch"),
-    ("n_ubatch", "n_ubatch"),
-    ("type_k", "type_k"),
-    ("type_v", "type_v"),
-    ("main_gpu", "main_gpu"),
-    ("split_mode", "sm"),
-    ("no_kv_offload", "nkvo"),
-    ("flash_attn", "fa"),
-    ("devices", "dev"),
-    ("tensor_split", "ts"),
-    ("tensor_buft_overrides", "ot"),
-    ("load_mode", "lm"),
-    ("lazy_mode", "lzm"),
-    ("embeddings", "embd"),
-    ("no_op_offload", "nopo"),
-    ("no_host", "noh"),
-    ("repack", "repack"),
-    ("fit_target", "fitt"),
-    ("fit_min_ctx", "fitc"),
-];
 
 /// Adds a column for each setting that some row was asked to change.
 fn add_settings(table: &mut Table, rows: &[&Row]) {
@@ -93,7 +65,7 @@ fn add_settings(table: &mut Table, rows: &[&Row]) {
             )
         })
         .collect();
-    for (field, heading) in SETTING_COLUMNS {
+    for (field, heading) in llama_bench::HEADINGS {
         if all.iter().any(|(asked, default, _)| asked[field] != default[field]) {
             table.right(
                 heading,

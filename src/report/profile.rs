@@ -71,6 +71,15 @@ fn slowest_first<'a>(breakdown: &Breakdown<'a>, by: &[Facet]) -> Vec<Group<'a>> 
     groups
 }
 
+/// The slowest first.
+pub(super) fn named_totals(breakdown: &Breakdown, by: &[Facet]) -> Vec<(String, Total)> {
+    let name = |group: &Group| {
+        Vec::from_iter(by.iter().map(|&it| group.cell(it)).filter(|it| it != super::ABSENT))
+            .join(" ")
+    };
+    slowest_first(breakdown, by).iter().map(|group| (name(group), group.total)).collect()
+}
+
 /// Each group with its time in every profile, by how much those times differ.
 fn differences<'a>(
     all: &[(String, Breakdown<'a>)],
@@ -143,7 +152,7 @@ fn overview(record: &Record, all: &[(String, Breakdown)]) -> Table {
     table
 }
 
-fn what_limits(breakdown: &Breakdown) -> String {
+pub(super) fn what_limits(breakdown: &Breakdown) -> String {
     let Some((bytes, speed)) = breakdown.profile.listing.bytes.zip(breakdown.gb_per_s()) else {
         return "Limit: unknown, since what this engine reads of this model cannot be counted."
             .into();
@@ -174,7 +183,7 @@ fn what_limits(breakdown: &Breakdown) -> String {
 }
 
 /// The few groups that take most of the time.
-fn where_time_goes(breakdown: &Breakdown) -> String {
+pub(super) fn where_time_goes(breakdown: &Breakdown) -> String {
     let whole = breakdown.total().time_ns;
     let groups = slowest_first(breakdown, &[Facet::Op]);
     let major = groups.iter().take(3).filter(|group| group.total.time_ns >= 0.05 * whole);

@@ -39,7 +39,7 @@ fn summary(record: &Record, series: &Series, figure: Figure) -> Option<Summary> 
 /// Those with a measured run, each with that run's row.
 fn shown(record: &Record) -> Vec<(&Series, &Row)> {
     let all = record.series.iter();
-    all.filter_map(|series| Some((series, series.measured().next()?.row(record)))).collect()
+    all.filter_map(|series| Some((series, series.typical_row(record)?))).collect()
 }
 
 /// Random weights accept drafts by chance or by repeating themselves.
@@ -368,4 +368,18 @@ pub(super) fn notes(record: &Record) -> Vec<String> {
         ]
     };
     shown(record).into_iter().flat_map(about).flatten().map(str::to_owned).collect()
+}
+
+/// A sentence for each mode that speculates.
+pub(super) fn findings(record: &Record) -> impl Iterator<Item = String> {
+    record.series.iter().filter_map(|series| {
+        let (ratio, mode, name) =
+            (series.speed_up(record)?, series.drafting.mode, &series.workload);
+        let range = interval(ratio).map(|range| format!(" ({range})")).unwrap_or_default();
+        Some(format!(
+            "{mode} on {name} decodes at {:.3} times the plain rate{range}; text: {}.",
+            ratio.value,
+            sameness(record, series)?
+        ))
+    })
 }

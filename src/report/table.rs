@@ -1,12 +1,17 @@
 //! A Markdown table that also reads well on a terminal.
 
+use std::borrow::Cow;
 use std::fmt;
 
-#[derive(Default)]
+/// One very long cell does not pad every other row.
+const WIDEST: usize = 120;
+
+#[derive(Default, serde::Serialize)]
 pub struct Table {
     columns: Vec<Column>,
 }
 
+#[derive(serde::Serialize)]
 struct Column {
     /// The heading, then a cell for each row.
     cells: Vec<String>,
@@ -18,13 +23,14 @@ pub fn plain(text: &str) -> String {
     text.chars().map(|character| if character.is_control() { ' ' } else { character }).collect()
 }
 
-pub(super) fn escape(text: &str) -> String {
-    let characters = plain(text);
-    characters
+pub(super) fn escape(text: &str) -> Cow<'_, str> {
+    let is_markup = |character: char| matches!(character, '\\' | '|' | '<' | '[' | '`' | '*');
+    if !text.contains(|it: char| it.is_control() || is_markup(it)) {
+        return text.into();
+    }
+    plain(text)
         .chars()
-        .flat_map(|character| {
-            "\\|<[`*".contains(character).then_some('\\').into_iter().chain([character])
-        })
+        .flat_map(|it| is_markup(it).then_some('\\').into_iter().chain([it]))
         .collect()
 }
 
@@ -34,7 +40,7 @@ impl Table {
         heading: &str,
         cells: impl IntoIterator<Item = impl ToString>,
     ) -> &mut Self {
-        let cells = cells.into_iter().map(|cell| escape(&cell.to_string()));
+        let cells = cells.into_iter().map(|cell| cell.to_string());
         self.columns.push(Column {
             cells: std::iter::once(heading.to_owned()).chain(cells).collect(),
             is_right_aligned: false,
@@ -72,12 +78,19 @@ impl fmt::Display for Table {
         let widths: Vec<_> = self
             .columns
             .iter()
-            .map(|column| column.cells.iter().map(|cell| cell.chars().count()).fold(2, usize::max))
+            .map(|column| {
+                column
+                    .cells
+                    .iter()
+                    .map(|cell| escape(cell).chars().count())
+                    .fold(2, usize::max)
+                    .min(WIDEST)
+            })
             .collect();
         for line in 0..self.columns.first().map_or(0, |column| column.cells.len()) {
             for (column, &width) in self.columns.iter().zip(&widths) {
-                let cell = &column.cells[line];
-                let padding = " ".repeat(width - cell.chars().count());
+                let cell = escape(&column.cells[line]);
+                let padding = " ".repeat(width.saturating_sub(cell.chars().count()));
                 if column.is_right_aligned {
                     write!(f, "| {padding}{cell} ")
                 } else {

@@ -169,3 +169,13 @@ pub fn json(record: &Record) -> Fields {
     all.extend(fields(json!({ "candidates": Vec::from_iter(candidates), "tests": tests })));
     all
 }
+
+/// A sentence for each test.
+pub(super) fn findings(record: &Record) -> impl Iterator<Item = String> {
+    record.tunings.iter().filter_map(|tuning| {
+        let (_, best) = tuning.best(record)?;
+        let flags =
+            flags::llama_cpp(best).unwrap_or_else(|| format!("-t {}", best.settings.n_threads));
+        Some(format!("Best for {}: {flags}. {}", best.test, gain(record, tuning)))
+    })
+}

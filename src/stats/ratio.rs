@@ -7,6 +7,7 @@ use super::{Margin, deviation, mean};
 
 /// The chance that an interval misses the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Risk(pub f64);
 
 impl Risk {

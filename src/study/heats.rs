@@ -1,7 +1,7 @@
 //! Drops the clearly slower of many candidates after as few slices as that takes.
 
 use super::lanes::{Lane, Loading};
-use super::race::{Heat, Schedule, Track};
+use super::race::{Heat, Schedule, Tempo, Track};
 use crate::error::Result;
 use crate::record::{Settings, Test};
 use crate::stats;
@@ -71,9 +71,10 @@ pub(super) fn run(
         Schedule::trial(Test { n_prompt: test.n_prompt.min(SHORT_PROMPT), ..test }, track.fill);
     let times = track.cycle(&mut heat, &all, trial, false)?;
     let Some(fastest) = times.iter().map(|it| it.1).reduce(f64::min) else { return Ok(Vec::new()) };
-    let mut slice = Schedule::after(trial, &[fastest], 0.0).slice;
+    let mut slice =
+        Schedule::after(trial, &[fastest], 0.0, Tempo::for_sides(heat.lanes.iter())).slice;
     if test.n_prompt > SHORT_PROMPT {
-        (slice.test, slice.leads_in) = (test, false);
+        (slice.test, slice.lead) = (test, 0);
         // A short prompt says nothing of batch sizes or placement, but much of threads. The first paid for loading.
         let again = track.cycle(&mut heat, &all, trial, false)?;
         let best = |&(seat, time): &(usize, f64)| {

@@ -12,15 +12,13 @@ use super::{Runner, failure, survey};
 use crate::error::Result;
 use crate::measure::slice::{Slice, Timed};
 use crate::model::Model;
-use crate::record::{Activity, Fill, Phase, Record, Row, Sample, Status, Test};
+use crate::record::{Activity, Fill, Phase, Record, Row, Sample, Settings, Status, Test};
 use crate::telemetry::Clock;
 use crate::units::{Nanos, Tokens};
 use crate::worker::Request;
 
-/// The fastest side's slice lasts about this long, in seconds.
-const SLICE: f64 = 0.01;
-/// Waking up costs about a millisecond, so work shorter than this is led in.
-const SHORT: f64 = 0.1;
+/// Work that takes longer than this many seconds needs no lead.
+const SHORT: f64 = 0.2;
 /// Each side's time in a round, unless loading takes longer.
 const ROUND: f64 = 0.1;
 const CYCLES: (u32, u32) = (1, 64);
@@ -45,6 +43,33 @@ pub(super) struct Heat<'a> {
     is_open: Vec<bool>,
 }
 
+/// About how long the fastest side's untimed lead and its slice last, in seconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tempo {
+    lead: f64,
+    slice: f64,
+}
+
+impl Tempo {
+    /// The shorter the turns, the less noise. But where sides use the CPUs differently, each finds
+    /// them in a state that is not its own, and takes a while to reach its rate.
+    pub fn for_sides<'a>(mut lanes: impl Iterator<Item = &'a Lane>) -> Self {
+        let usage = |lane: &Lane| {
+            let Settings { engine, n_threads, scheduling, load, .. } = lane.settings.clone();
+            (engine, n_threads, scheduling, load.devices, load.n_gpu_layers, load.n_cpu_moe)
+        };
+        let first = lanes.next().map(usage);
+        match lanes.all(|lane| Some(usage(lane)) == first) {
+            true => Self { lead: 0.002, slice: 0.01 },
+            false => Self { lead: 0.03, slice: 0.05 },
+        }
+    }
+
+    fn leads(self, each: f64) -> u32 {
+        if each < SHORT { (self.lead / each).ceil() as u32 } else { 0 }
+    }
+}
+
 /// How a round is cut up. It is the same for every side, so that all time the same tokens.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Schedule {
@@ -55,13 +80,12 @@ pub(super) struct Schedule {
 impl Schedule {
     /// A slice from whose time a schedule can be made.
     pub fn trial(test: Test, fill: Option<Fill>) -> Slice {
-        let leads_in = test.n_prompt == Tokens::ZERO && test.n_gen > Tokens(1);
-        let stride = WARM_UP_TOKENS.min(test.n_gen - Tokens(leads_in.into()));
-        Slice { test, stride, leads_in, fill }
+        let lead = u32::from(test.n_prompt == Tokens::ZERO && test.n_gen > Tokens(1));
+        Slice { test, stride: WARM_UP_TOKENS.min(test.n_gen - Tokens(lead)), lead, fill }
     }
 
     /// `seconds` are the sides' times for the trial, and `loading` is each one's time to get there.
-    pub fn after(trial: Slice, seconds: &[f64], loading: f64) -> Self {
+    pub fn after(trial: Slice, seconds: &[f64], loading: f64, tempo: Tempo) -> Self {
         let (fastest, mean) = (
             seconds.iter().copied().fold(f64::MAX, f64::min),
             seconds.iter().sum::<f64>() / seconds.len() as f64,
@@ -70,22 +94,19 @@ impl Schedule {
             |each: f64| ((ROUND.max(loading) / each).round() as u32).clamp(CYCLES.0, CYCLES.1);
         let Test { n_prompt, n_gen, n_depth } = trial.test;
         if n_prompt > Tokens::ZERO {
-            let leads_in = fastest < SHORT;
+            let lead = tempo.leads(fastest);
             // Loading took a whole trial, which is no reason to spend as much again.
-            return Self { slice: Slice { leads_in, ..trial }, cycles: cycles(2.0 * mean) };
+            return Self { slice: Slice { lead, ..trial }, cycles: cycles(2.0 * mean) };
         }
         let per_token = |time: f64| time / f64::from(trial.stride.0);
-        let lead = u32::from(per_token(fastest) < SHORT && n_gen > Tokens(1));
-        let stride = ((SLICE / per_token(fastest)).round() as u32).clamp(1, n_gen.0 - lead);
+        let lead = tempo.leads(per_token(fastest)).min(n_gen.0 / 2);
+        let stride = ((tempo.slice / per_token(fastest)).round() as u32).clamp(1, n_gen.0 - lead);
         let cycles = cycles(per_token(mean) * f64::from(stride + lead));
         // A step's time grows with its position, so the middle of a generation stands for the whole.
         let window = Tokens(cycles * (stride + lead) + WARM_UP_TOKENS.0 + 1).min(n_gen);
         let test =
             Test { n_gen: window, n_depth: n_depth + Tokens((n_gen - window).0 / 2), n_prompt };
-        Self {
-            slice: Slice { test, stride: Tokens(stride), leads_in: lead > 0, fill: trial.fill },
-            cycles,
-        }
+        Self { slice: Slice { test, stride: Tokens(stride), lead, fill: trial.fill }, cycles }
     }
 }
 
@@ -234,8 +255,9 @@ impl<'a> Track<'a> {
                 continue;
             }
             let loading = start.elapsed().as_secs_f64() / seats.len() as f64;
-            let Schedule { slice, cycles } =
-                *schedule.get_or_insert_with(|| Schedule::after(trial, &times, loading));
+            let Schedule { slice, cycles } = *schedule.get_or_insert_with(|| {
+                Schedule::after(trial, &times, loading, Tempo::for_sides(waves.iter().flatten()))
+            });
             self.start_pass(&heat, &seats);
             (0..cycles).try_for_each(|_| self.cycle(&mut heat, &seats, slice, true).map(drop))?;
             self.watch.rest();
@@ -269,14 +291,18 @@ mod tests {
             [(128, 0.005), (128, 0.2), (2048, 0.001), (2, 0.001), (1, 0.001)]
         {
             let trial = Schedule::trial(Test::decode(generation).at_depth(1000), None);
-            let Schedule { slice, cycles } =
-                Schedule::after(trial, &[per_token * f64::from(trial.stride.0)], 0.1);
+            let Schedule { slice, cycles } = Schedule::after(
+                trial,
+                &[per_token * f64::from(trial.stride.0)],
+                0.1,
+                Tempo { lead: 0.03, slice: 0.05 },
+            );
             let (before, after) =
                 (slice.test.n_depth.0 - 1000, 1000 + generation - slice.test.context().0);
             assert!(before.abs_diff(after) <= 1 && cycles >= 1, "{slice:?}");
             assert!(
                 slice.stride > Tokens::ZERO
-                    && slice.stride + Tokens(slice.leads_in.into()) <= slice.test.n_gen
+                    && slice.stride + Tokens(slice.lead) <= slice.test.n_gen
             );
         }
     }

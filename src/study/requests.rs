@@ -238,6 +238,9 @@ impl RequestStudy {
             draft_model: draft_model.filter(|_| drafting.mode == Speculation::Draft),
             baseline: plain.filter(|_| drafting.mode != Speculation::None).map(|at| first + at),
             is_asked: self.modes.contains(&drafting.mode),
+            repetitions: self.repetitions,
+            delay_ns: self.delay,
+            telemetry_ns: self.telemetry,
             runs: Vec::new(),
         };
         draftings.into_iter().map(series).collect()

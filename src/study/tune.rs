@@ -165,7 +165,17 @@ impl TuneStudy {
         let (mut finalists, mut defaults_row) = (Vec::new(), None);
         for (place, Standing { lane, behind, .. }) in standings.into_iter().enumerate() {
             let index = lane.rows[0] - first_row;
-            let is_default = works[index] == work_of(defaults, test);
+            // On the CPU, flash attention's `auto` is `on`.
+            let on_cpu = track
+                .row(&lane)
+                .effective
+                .as_ref()
+                .is_some_and(|it| it.is_cpu_only() && it.flash_attn);
+            let mut work = works[index].clone();
+            if on_cpu && defaults.settings.flash_attn == Switch::Auto {
+                work.1.flash_attn = Switch::Auto;
+            }
+            let is_default = work == work_of(defaults, test);
             fates[index] = match behind {
                 _ if is_default || behind.is_none() && place < places => {
                     // With the placement that llama.cpp chose, so that it can be pasted.

@@ -44,12 +44,11 @@ fn read<const STREAMS: usize>(memory: &[u8]) -> u64 {
     let lines = bytemuck::pod_align_to::<u8, [u64; 8]>(memory).1;
     let length = lines.len() / STREAMS;
     let parts: [_; STREAMS] = std::array::from_fn(|part| &lines[part * length..][..length]);
-    let mut sum = 0u64;
     for line in 0..length {
-        // One word brings its whole line from memory.
-        sum = parts.iter().fold(sum, |sum, part| sum.wrapping_add(part[line][0]));
+        // One word brings its whole line from memory. Each is consumed at once, or the compiler
+        // would turn the loop into gathers, which are far slower than the memory.
+        std::hint::black_box(parts.iter().fold(0, |mixed, part| mixed ^ part[line][0]));
     }
-    std::hint::black_box(sum);
     (length * STREAMS * 64) as u64
 }
 
@@ -91,7 +90,7 @@ impl CpuProbe {
         let share = |thread| {
             &self.memory[self.memory.len() / threads * thread..][..self.memory.len() / threads]
         };
-        let reads = [read::<1>, read::<4>, read::<8>]
+        let reads = [read::<1>, read::<2>, read::<4>, read::<8>]
             .map(|read| together(threads, |thread| read(share(thread))));
         let peak = |spin: peak::Spin| together(threads, |_| (0..8).map(|_| spin()).sum());
         let (float, integer) = peak::loops();

@@ -59,6 +59,7 @@ impl State {
         self.sensors
             .iter_mut()
             .for_each(|sensor| sensor.read(subject, &mut reading, &mut self.gaps));
+        reading.process.id = Some(subject.process);
         reading
     }
 

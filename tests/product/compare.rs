@@ -185,7 +185,7 @@ fn saved_rows_are_matched_by_model_and_settings_and_gate_a_regression() {
         .refuses(&["no row of c.json", "n_threads"]);
     sandbox.write("c.json", "[]");
     sandbox.run("compare a.json c.json").refuses(&["no rows"]);
-    sandbox.run("compare a.json config.json").refuses(&["config.json", "not rows"]);
+    sandbox.run("compare a.json config.json").refuses(&["config.json", "not a speed result"]);
 
     let printed = sandbox.run(&format!("bench -m m.gguf {QUICK} --results r")).exits(0).stdout;
     sandbox.write("d.json", printed);

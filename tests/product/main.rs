@@ -11,6 +11,7 @@ mod memory;
 #[cfg(target_os = "linux")]
 mod nvidia;
 mod profile;
+mod results;
 mod rpc;
 mod run;
 mod speculation;

@@ -1,5 +1,7 @@
 //! llama-bench's rows, with ours added, as JSON fields, CSV and SQL.
 
+pub(super) mod read;
+
 use serde_json::{Value, json};
 
 use super::{Fields, fields};
@@ -7,6 +9,34 @@ use crate::record::{CPU, Effective, LoadMode, Memory, Phase, Record, Row, Switch
 use crate::stats;
 use crate::telemetry::{self, Concern, Conditions, Energy};
 use crate::units::Tokens;
+
+/// llama-bench's fields that get a column when they are not at their default, by their headings.
+pub(crate) const HEADINGS: [(&str, &str); 24] = [
+    ("n_gpu_layers", "ngl"),
+    ("n_cpu_moe", "n_cpu_moe"),
+    ("cpu_mask", "cpu_mask"),
+    ("cpu_strict", "cpu_strict"),
+    ("poll", "poll"),
+    ("n_batch", "n_batch"),
+    ("n_ubatch", "n_ubatch"),
+    ("type_k", "type_k"),
+    ("type_v", "type_v"),
+    ("main_gpu", "main_gpu"),
+    ("split_mode", "sm"),
+    ("no_kv_offload", "nkvo"),
+    ("flash_attn", "fa"),
+    ("devices", "dev"),
+    ("tensor_split", "ts"),
+    ("tensor_buft_overrides", "ot"),
+    ("load_mode", "lm"),
+    ("lazy_mode", "lzm"),
+    ("embeddings", "embd"),
+    ("no_op_offload", "nopo"),
+    ("no_host", "noh"),
+    ("repack", "repack"),
+    ("fit_target", "fitt"),
+    ("fit_min_ctx", "fitc"),
+];
 
 /// The rows that have a result.
 pub fn rows(record: &Record) -> Vec<Fields> {

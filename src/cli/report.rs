@@ -1,0 +1,47 @@
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use llm_dyno::formats::Document;
+use llm_dyno::{files, report};
+
+use super::Outcome;
+use super::models::Force;
+use super::output::{Style, say};
+
+/// Draw result files as one HTML page that works offline
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno report results/*.json
+  llm-dyno report ours.json theirs.csv --out both.html")]
+pub struct Report {
+    /// Any files that `show` reads
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    #[arg(long, value_name = "FILE", default_value = "report.html")]
+    out: PathBuf,
+    #[command(flatten)]
+    force: Force,
+    #[command(flatten)]
+    style: Style,
+}
+
+impl Report {
+    pub fn run(self) -> Result<Outcome> {
+        let is_input = |path| same_file::is_same_file(path, &self.out).unwrap_or(false);
+        ensure!(
+            !self.files.iter().any(is_input),
+            "the page would overwrite {}, which is an input",
+            self.out.display()
+        );
+        files::check_writable(&self.out, self.force.existing())?;
+        let documents =
+            self.files.iter().map(|path| Document::read(path)).collect::<Result<Vec<_>, _>>()?;
+        files::write_text(&self.out, &report::html::page(&documents), self.force.existing())?;
+        self.style.print(
+            || format!("{}\n", self.out.display()),
+            &serde_json::json!({ "path": self.out }),
+        )?;
+        documents.iter().flat_map(report::show::notes).for_each(|note| say("note", note));
+        Ok(Outcome::Fine)
+    }
+}

@@ -1,0 +1,132 @@
+//! One result in our own terms, whatever file it came from.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Serialize, Serializer};
+
+use crate::record::Test;
+use crate::stats::{self, Margin};
+use crate::units::Bytes;
+
+/// What was run on what, by llama-bench's names and in one spelling. A missing key is unknown.
+pub type Setup = BTreeMap<&'static str, String>;
+
+/// The keys that say which model it was.
+pub const MODEL_KEYS: [&str; 5] =
+    ["model_sha256", "model_name", "model_size", "model_n_params", "quant"];
+
+/// The keys that say how it was run.
+#[rustfmt::skip]
+pub const SETTING_KEYS: [&str; 23] = [
+    "engine", "workload", "n_threads", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn",
+    "n_gpu_layers", "n_cpu_moe", "split_mode", "main_gpu", "no_kv_offload", "devices", "tensor_split",
+    "embeddings", "tensor_buft_overrides", "no_op_offload", "no_host", "repack", "fit_target",
+    "fit_min_ctx", "is_pp_shared",
+];
+
+/// The keys in which two runs of the same thing may differ.
+#[rustfmt::skip]
+pub const CIRCUMSTANCE_KEYS: [&str; 15] = [
+    "build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "use_mmap",
+    "use_direct_io", "load_mode", "lazy_mode", "cpu_mask", "cpu_strict", "poll", "input", "speculate",
+];
+
+/// Tokens per second over all streams.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Figure {
+    pub mean: f64,
+    /// Within its own run, where the file has the samples.
+    pub margin: Option<Margin>,
+}
+
+impl Figure {
+    pub fn stated(mean: f64) -> Self {
+        Self { mean, margin: None }
+    }
+
+    pub fn of(rates: &[f64]) -> Option<Self> {
+        let margin = Margin::of(rates).filter(|margin| margin.0.is_finite());
+        Some(Self { mean: stats::mean(rates)?, margin })
+    }
+
+    pub fn interval(&self) -> Option<(f64, f64)> {
+        Some(self.margin?.around(self.mean))
+    }
+}
+
+impl Serialize for Figure {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.mean.serialize(serializer)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Entry {
+    pub format: &'static str,
+    pub model: Option<String>,
+    /// For the results of tools that feed made-up tokens.
+    #[serde(serialize_with = "as_text")]
+    pub test: Option<Test>,
+    /// In each sequence when its generation starts: the depth and the prompt.
+    pub context_tokens: Option<u64>,
+    pub concurrency: Option<u64>,
+    pub output_tokens: Option<u64>,
+    /// Of the prompt, which make its time to the first token shorter.
+    pub cached_tokens: Option<u64>,
+    /// Only ever of tokens that were computed.
+    #[serde(rename = "prefill_tok_s")]
+    pub prefill: Option<Figure>,
+    #[serde(rename = "decode_tok_s")]
+    pub decode: Option<Figure>,
+    /// Of a prompt and a generation that were timed as one.
+    #[serde(rename = "combined_tok_s")]
+    pub combined: Option<Figure>,
+    pub decode_tok_s_per_stream: Option<f64>,
+    pub ttft_ms: Option<f64>,
+    pub memory_bytes: Option<Bytes>,
+    pub samples: Option<u64>,
+    pub synthetic: bool,
+    pub fast_fill: bool,
+    pub error: Option<String>,
+    pub remark: Option<String>,
+    #[serde(serialize_with = "as_map")]
+    pub setup: Rc<Setup>,
+}
+
+fn as_text<S: Serializer>(test: &Option<Test>, serializer: S) -> Result<S::Ok, S::Error> {
+    test.map(|test| test.to_string()).serialize(serializer)
+}
+
+fn as_map<S: Serializer>(setup: &Rc<Setup>, serializer: S) -> Result<S::Ok, S::Error> {
+    setup.as_ref().serialize(serializer)
+}
+
+impl Entry {
+    /// Each kind of rate, whether it has it or not.
+    pub fn rates(&self) -> [(&'static str, Option<Figure>); 3] {
+        [("prefill", self.prefill), ("decode", self.decode), ("both", self.combined)]
+    }
+
+    /// Its work in a few words.
+    pub fn work(&self) -> String {
+        match (self.test, self.context_tokens) {
+            (Some(test), _) => test.to_string(),
+            (None, Some(context)) => format!("context {context}"),
+            (None, None) => "an unknown context".into(),
+        }
+    }
+
+    pub fn marks(&self) -> Vec<String> {
+        let marks = [
+            self.synthetic.then(|| "synthetic".into()),
+            self.fast_fill.then(|| "fast fill".into()),
+            self.cached_tokens
+                .filter(|&count| count > 0)
+                .map(|count| format!("{count} tokens were cached")),
+            self.remark.clone(),
+            self.error.as_ref().map(|error| format!("failed: {error}")),
+        ];
+        marks.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,8 @@
+//! The speed sweeps of `local-ai-registry/v1`.
+
+pub(super) mod read;
+pub(super) mod write;
+
+const VERSION: &str = "local-ai-registry/v1";
+/// Its `peak_vram_gb` is in these.
+const GIB: f64 = (1u64 << 30) as f64;
