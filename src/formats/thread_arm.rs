@@ -6,7 +6,7 @@ use super::audit::rounded;
 use super::document::{Document, Outcome};
 use super::entry::{Entry, Figure};
 use super::export::{Export, series_of, slug};
-use super::{Fields, count, fields, setup_of};
+use super::{Fields, count, fields, number, setup_of};
 use crate::record::{Record, Row, Run, Series, Speculation};
 use crate::stats::{self, Summary};
 use crate::telemetry::{self, Concern, Conditions};
@@ -26,12 +26,13 @@ fn places(field: &str) -> i32 {
 
 /// `less` is the tokens that are not counted.
 fn decode_rate(run: &Value, less: f64) -> Option<f64> {
-    let rate = 1e9 * (run["eval_count"].as_f64()? - less) / run["eval_duration_ns"].as_f64()?;
+    let run = run.as_object()?;
+    let rate = 1e9 * (number(run, "eval_count")? - less) / number(run, "eval_duration_ns")?;
     (rate.is_finite() && rate > 0.0).then_some(rate)
 }
 
 fn numbers(runs: &[Value], key: &str) -> Vec<f64> {
-    runs.iter().filter_map(|run| run[key].as_f64()).collect()
+    runs.iter().filter_map(|run| number(run.as_object()?, key)).collect()
 }
 
 /// Before rounding.

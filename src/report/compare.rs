@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Table, add_settings, interval, model_label, or_absent};
 use crate::formats::{Fields, fields, llama_bench};
-use crate::record::{Comparison, Record};
+use crate::record::{Comparison, Record, Row};
 use crate::stats::{Ratio, Verdict};
 
 /// One row against its baseline.
@@ -97,10 +97,7 @@ pub(super) fn live_cells(record: &Record) -> Option<Table> {
     record.comparison.as_ref().map(|it| live_table(record, it, &lines(it)))
 }
 
-fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, usize)]) -> Table {
-    let rows = Vec::from_iter(lines.iter().map(|&(_, row, _)| &record.rows[row]));
-    let mut table = Table::default();
-    table.right("#", lines.iter().map(|(variant, ..)| variant + 1));
+fn add_setups(table: &mut Table, record: &Record, rows: &[&Row]) {
     table.left("model", rows.iter().map(|row| model_label(&record.models, row.model)));
     table.left("weights", rows.iter().map(|row| record.models[row.model].facts.types()));
     table.left("engine", rows.iter().map(|row| row.settings.engine));
@@ -111,7 +108,24 @@ fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, 
         );
     }
     table.right("threads", rows.iter().map(|row| row.settings.n_threads));
-    add_settings(&mut table, &rows);
+    add_settings(table, rows);
+}
+
+/// Its number, and what sets it apart from its baseline.
+fn variant_label(record: &Record, variant: usize, row: &Row, baseline: &Row) -> String {
+    let mut table = Table::default();
+    add_setups(&mut table, record, &[baseline, row]);
+    match table.changes().join(", ") {
+        changes if changes.is_empty() => format!("#{}", variant + 1),
+        changes => format!("#{} ({changes})", variant + 1),
+    }
+}
+
+fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, usize)]) -> Table {
+    let rows = Vec::from_iter(lines.iter().map(|&(_, row, _)| &record.rows[row]));
+    let mut table = Table::default();
+    table.right("#", lines.iter().map(|(variant, ..)| variant + 1));
+    add_setups(&mut table, record, &rows);
     table.right("test", rows.iter().map(|row| row.test));
     table.right("t/s", rows.iter().map(|row| or_absent(row.estimate(None).map(|it| it.mean))));
     table.right("rounds", rows.iter().map(|row| row.passes.len()));
@@ -174,7 +188,7 @@ pub fn live(record: &Record) -> Findings {
         details.extend(fields(
             json!({ "a": side(baseline_of(variant), baseline), "b": side(variant, index) }),
         ));
-        let label = format!("#{} at {}", variant + 1, row.test);
+        let label = format!("{} at {}", variant_label(record, variant, row, first), row.test);
         Finding {
             label,
             ratio: rules.ratio(row, first),

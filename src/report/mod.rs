@@ -35,7 +35,8 @@ fn mean_and_deviation(mean: f64, deviation: Option<f64>) -> String {
 }
 
 fn interval(ratio: Ratio) -> Option<String> {
-    ratio.interval.map(|(low, high)| format!("{low:.3} to {high:.3}"))
+    let end = |end: f64| if end < 1000.0 { format!("{end:.3}") } else { "over 1000".into() };
+    ratio.interval.map(|(low, high)| format!("{} to {}", end(low), end(high)))
 }
 
 /// The last part of a model's name, unless another model ends the same.

@@ -49,12 +49,6 @@ pub fn table(rows: &[Shown]) -> Table {
     let each = || entries.iter();
     let rate = |rate: Option<Figure>| rate.map(|rate| Rate(rate.mean));
     let mut table = Table::default();
-    if rows.iter().any(|row| row.file != rows[0].file) {
-        table.left(
-            "file",
-            rows.iter().map(|row| row.file.rsplit(['/', '\\']).next().unwrap_or(row.file)),
-        );
-    }
     table.left("model", each().map(|entry| or_absent(entry.model.as_ref())));
     for (key, heading) in varying(&entries) {
         table.right(heading, each().map(|entry| or_absent(entry.setup.get(key))));
@@ -79,6 +73,12 @@ pub fn table(rows: &[Shown]) -> Table {
     let marks = Vec::from_iter(each().map(|entry| entry.marks().join("; ")));
     if marks.iter().any(|marks| !marks.is_empty()) {
         table.left("remarks", marks);
+    }
+    if rows.iter().any(|row| row.file != rows[0].file) {
+        table.left(
+            "file",
+            rows.iter().map(|row| row.file.rsplit(['/', '\\']).next().unwrap_or(row.file)),
+        );
     }
     table
 }

@@ -58,6 +58,15 @@ impl Table {
         self
     }
 
+    /// The last row's cells that differ from the first's, each after its heading.
+    pub(super) fn changes(&self) -> Vec<String> {
+        let change = |column: &Column| match &column.cells[..] {
+            [heading, first, .., last] if first != last => Some(format!("{heading} {last}")),
+            _ => None,
+        };
+        self.columns.iter().filter_map(change).collect()
+    }
+
     /// Adds the column only if some row has a value for it.
     pub fn sparse(
         &mut self,

@@ -46,6 +46,7 @@ fn llama_benchs_formats_give_the_same_rows_however_they_were_saved() {
             csv.replace('"', "").replace(',', ";").replace('.', ",").replace("500000000", "5E+08")
         ),
         csv.replacen("b,", "", 1),
+        format!("{csv}Total,,,512,32,16,1000000000,1088.5\n"),
         table.to_owned(),
     ];
     for text in texts {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::formats::audit::Places;
 use crate::formats::document::{Document, Outcome};
 use crate::formats::entry::{Entry, Figure, Setup};
 use crate::formats::{Fields, count, number, setup_of};
@@ -106,13 +107,18 @@ pub(in crate::formats) fn object(row: &Fields, document: &mut Document) -> Outco
     Some(entry(row).map(|(entry, setup)| {
         let times = samples(row, "samples_ns");
         if let Some(audit) = document.audit.as_mut().filter(|_| !times.is_empty()) {
-            let tokens = entry.test.map_or(0.0, |it| f64::from(it.length().0)) * entry.concurrency.unwrap_or(1) as f64;
+            let tokens = entry.test.map_or(0.0, |it| f64::from(it.length().0));
+            let tokens = tokens * entry.concurrency.unwrap_or(1) as f64;
             let rates = Vec::from_iter(times.iter().map(|time| 1e9 * tokens / time));
-            // Its own deviations lose digits to cancellation, and its mean time is cut, not rounded.
+            // Its deviations lose digits to cancellation, so they are not checked.
             let derived = json!({ "avg_ts": stats::mean(&rates), "avg_ns": stats::mean(&times) });
-            let stated = json!({ "avg_ts": row["avg_ts"], "avg_ns": row.get("avg_ns").unwrap_or(&derived["avg_ns"]) });
-            let places = if row.contains_key("ts_ci_low") { |it: &str| if it == "avg_ns" { -1 } else { 2 } } else { |it: &str| if it == "avg_ns" { -1 } else { 6 } };
-            audit.compare(&format!("row {}", document.entries.len() + 1), &stated, &derived, places);
+            // Its mean time is cut, not rounded, and our own rates have two decimals.
+            let places: Places = match row.contains_key("ts_ci_low") {
+                true => |field| if field == "avg_ns" { -1 } else { 2 },
+                false => |field| if field == "avg_ns" { -1 } else { 6 },
+            };
+            let name = format!("row {}", document.entries.len() + 1);
+            audit.compare(&name, &row.clone().into(), &derived, places);
         }
         document.push(entry, setup);
     }))
@@ -166,8 +172,16 @@ pub(in crate::formats) fn csv(text: &str, document: &mut Document) -> Outcome {
             text => Value::from(text),
         };
         let row = header.iter().cloned().zip(cells.iter().skip(extra).map(value)).skip(trusted);
+        let row = Fields::from_iter(row);
+        if row.get("model_type").is_some_and(|model| model == "") {
+            document.note(format!(
+                "line {} names no model, as a line of totals would, and is left out",
+                line()
+            ));
+            return Ok(());
+        }
         let (entry, setup) =
-            entry(&row.collect()).map_err(|problem| format!("line {}: {problem}", line()))?;
+            entry(&row).map_err(|problem| format!("line {}: {problem}", line()))?;
         cells[0].clone_into(&mut first_cell);
         document.push(entry, setup);
         Ok(())

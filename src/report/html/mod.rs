@@ -137,7 +137,7 @@ pub fn page(documents: &[Document]) -> String {
     });
     let warnings =
         of_records.chain(detailed.iter().flat_map(show::notes)).chain(limits.into_iter().flatten());
-    let details = records().map(|(name, record)| json!({ "name": name, "charts": charts::of_record(record), "table": compare::live_cells(record) }));
+    let details = records().map(|(name, record)| json!({ "name": name, "command": record.command.first(), "charts": charts::of_record(record), "table": compare::live_cells(record) }));
     let context = json!({
         "files": Vec::from_iter(detailed.iter().map(|document| &document.name)),
         "headlines": Vec::from_iter(headlines.into_iter().flatten()),

@@ -65,9 +65,10 @@ function draw(figure) {
   const rowHeight = isSideways ? 14 + 14 * Math.max(...labels.map((lines) => lines.length)) : 0;
   figure.querySelector(".plot").style.height = `${isSideways ? 60 + rowHeight * points.length : 280}px`;
 
+  const decades = (scale) => { scale.ticks = scale.ticks.filter(({ value }) => Number.isInteger(Math.log10(value))); };
   const axis = (text, more) => ({
-    type: spec.kind === "roofline" ? "logarithmic" : "linear",
-    title: { display: true, text }, beginAtZero: spec.kind !== "roofline", ticks: { maxTicksLimit: 7, maxRotation: 0 }, ...more,
+    ...(spec.kind === "roofline" ? { type: "logarithmic", afterBuildTicks: decades } : { type: "linear", beginAtZero: true }),
+    title: { display: true, text }, ticks: { maxTicksLimit: 7, maxRotation: 0 }, ...more,
   });
   const ends = points.flatMap((point) => point.interval ?? [point.x]).concat(0.97, 1.03);
   const verdictRange = { beginAtZero: false, suggestedMin: Math.min(...ends), suggestedMax: Math.min(3, Math.max(...ends)) };
@@ -75,7 +76,7 @@ function draw(figure) {
     const isRoof = spec.kind === "roofline" && series.points.length > 1;
     return {
       label: series.name, borderColor: colour(index), backgroundColor: colour(index), borderWidth: 2, maxBarThickness: 22,
-      data: series.points.map((point, place) => (isSideways ? point.x : point)),
+      data: series.points.map((point) => (isSideways ? point.x : point)),
       showLine: isRoof || ["lines", "time"].includes(spec.kind),
       pointRadius: isRoof || spec.kind === "time" ? 0 : spec.kind === "lines" ? 3 : 5,
     };
