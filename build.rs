@@ -43,6 +43,8 @@ fn main() {
         log.iter().for_each(|log| println!("cargo::rerun-if-changed={log}"));
     }
 
+    println!("cargo::rustc-env=DYNO_OPT_LEVEL={}", env::var("OPT_LEVEL").expect("Cargo sets it"));
+
     // Records name the instructions that the Rust side, and so candle, was compiled for.
     let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
     println!("cargo::rustc-env=DYNO_TARGET_FEATURES={features}");

@@ -10,7 +10,7 @@ use llm_dyno::study::{Event, Inventory, RegistryPreset, Sweep};
 use llm_dyno::units::Nanos;
 
 use super::measuring::{Measuring, Preset, nvml_library, print_notes};
-use super::tests::Tests;
+use super::test_flags::Tests;
 use super::{Outcome, lists, output, spelling};
 
 /// Time prefill and decode. Takes llama-bench's flags
@@ -41,7 +41,7 @@ pub struct Bench {
     /// Print the plan, and measure nothing
     #[arg(long, help_heading = "Running")]
     dry_run: bool,
-    /// Go on with an interrupted sweep [default: the newest in --results]
+    /// Measure the rows that a sweep left unfinished or failed [default: the newest in --results]
     #[arg(long, value_name = "RECORD", help_heading = "Running")]
     resume: Option<Option<PathBuf>>,
     /// The same as `llm-dyno devices`

@@ -10,7 +10,7 @@ use llm_dyno::{Progress, files, report};
 
 use super::measuring::{Measuring, Preset, conclude};
 use super::output::{Style, say};
-use super::tests::Tests;
+use super::test_flags::Tests;
 use super::{Outcome, lists, spelling};
 
 /// Is B faster than A? Variants take turns until that is known

@@ -7,6 +7,9 @@ use super::output::Style;
 
 /// List the CPU, the GPUs, the engine builds and what each sensor reads
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno devices
+  llm-dyno devices -o json")]
 pub struct Devices {
     #[command(flatten)]
     style: Style,

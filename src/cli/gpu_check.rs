@@ -10,6 +10,9 @@ use super::{Outcome, measuring};
 
 /// Check placement, clock, memory, energy and fast fill on a GPU
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  llm-dyno gpu-check
+  llm-dyno gpu-check --device CUDA1")]
 pub struct CheckGpu {
     /// A name from `llm-dyno devices` [default: the first GPU]
     #[arg(long, value_name = "NAME")]

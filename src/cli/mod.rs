@@ -2,7 +2,10 @@
 
 mod bench;
 mod compare;
+mod completions;
 mod devices;
+#[cfg(test)]
+mod examples;
 mod export;
 mod gpu_check;
 mod grid;
@@ -22,7 +25,7 @@ mod serve_rpc;
 mod show;
 mod spelling;
 mod synth;
-mod tests;
+mod test_flags;
 mod tune;
 mod verify;
 
@@ -55,6 +58,7 @@ enum Command {
     Devices(devices::Devices),
     ServeRpc(serve_rpc::ServeRpc),
     GpuCheck(gpu_check::CheckGpu),
+    Completions(completions::Completions),
     #[command(hide = true)]
     Worker,
 }
@@ -84,9 +88,13 @@ pub fn main() -> ExitCode {
     ExitCode::from(outcome as u8)
 }
 
+fn grammar() -> clap::Command {
+    spelling::document(Command::command())
+}
+
 fn run() -> Result<Outcome> {
     let arguments = spelling::normalize(std::env::args_os());
-    let matches = spelling::document(Command::command()).get_matches_from(&arguments);
+    let matches = grammar().get_matches_from(&arguments);
     let words: Vec<String> =
         arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     match Command::from_arg_matches(&matches)? {
@@ -107,6 +115,7 @@ fn run() -> Result<Outcome> {
         Command::Devices(command) => command.run(),
         Command::ServeRpc(command) => command.run(),
         Command::GpuCheck(command) => command.run(&words),
+        Command::Completions(command) => command.run(),
         Command::Worker => llm_dyno::worker::serve(),
     }
 }

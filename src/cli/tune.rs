@@ -6,7 +6,7 @@ use llm_dyno::{Progress, Settings, report};
 
 use super::measuring::{Measuring, Preset, conclude};
 use super::output::Style;
-use super::tests::Tests;
+use super::test_flags::Tests;
 use super::{Outcome, lists};
 
 /// Find the fastest settings for this machine

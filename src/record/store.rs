@@ -40,12 +40,13 @@ impl RecordFile {
         Ok((Self { path: path.to_owned(), claim, synced: Instant::now() }, record))
     }
 
-    /// The unfinished sweeps in `folder`, newest first.
+    /// The sweeps in `folder` with rows that are unfinished or failed, newest first.
     pub fn unfinished(folder: &Path) -> Result<impl Iterator<Item = (PathBuf, Record)>> {
         let paths = files::list(folder)?.into_iter().rev();
         let records =
             paths.filter_map(|path| Record::read(&path).ok().map(|record| (path, record)));
-        Ok(records.filter(|(_, record)| record.sampling.is_some() && !record.is_finished()))
+        let lacks_rows = |record: &Record| !record.is_finished() || record.has_failures();
+        Ok(records.filter(move |(_, record)| record.sampling.is_some() && lacks_rows(record)))
     }
 
     pub fn path(&self) -> &Path {

@@ -191,8 +191,9 @@ impl Stage<'_> {
     fn try_ceiling(&mut self, index: usize) {
         let profile = &mut self.record.profiles[index];
         let settings = &self.record.rows[profile.row].settings;
-        // The probe's threads are not pinned, and would measure other cores.
-        if !settings.scheduling.cpus.is_empty() {
+        // The probe's threads are not pinned, so they would measure other cores; unoptimised, they
+        // would measure their own code.
+        if !settings.scheduling.cpus.is_empty() || env!("DYNO_OPT_LEVEL") == "0" {
             return;
         }
         let tried = self.probe.measure(settings.n_threads);

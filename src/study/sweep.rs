@@ -109,7 +109,7 @@ impl Sweep {
             return Err(Error::Usage("that record was begun on another CPU or engine build, so its rows would not compare".into()));
         }
         for (row, planned) in earlier.rows.iter_mut().zip(&self.record.rows) {
-            if row.status == Status::Pending {
+            if row.status != Status::Ok {
                 *row = Row::new(planned.model, planned.settings.clone(), planned.test);
             }
         }

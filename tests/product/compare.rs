@@ -53,7 +53,7 @@ fn the_ratio_is_the_variants_rate_over_the_first_and_a_failure_has_none() {
     let record = study.run(&cases, &runner, &[], &mut |_| {}).unwrap();
     let findings = report::compare::live(&record);
     assert!(findings.all[0].ratio.unwrap().value > 1.0 && findings.all[1].ratio.is_none());
-    assert_eq!(findings.regressions(0.03), ["#3 at tg8 has no rate to compare"]);
+    assert_eq!(findings.regressions(0.03), ["#3 (threads 4) at tg8 has no rate to compare"]);
 
     // Both sides timed the same tokens, in turns.
     let [first, second] = [0, 1].map(|row| record.rows[row].passes.concat());

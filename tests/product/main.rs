@@ -1,5 +1,6 @@
 //! Tests of the library and the command line on tiny synthetic models. One binary links the engines once.
 
+mod architecture;
 mod bad_input;
 mod bench;
 mod caches;

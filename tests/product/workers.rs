@@ -61,6 +61,7 @@ fn a_killed_worker_costs_one_row() {
     let failed: Vec<_> = ran.column("error").into_iter().filter(|error| !error.is_null()).collect();
     assert!(failed.len() == 1 && failed[0].as_str().unwrap().contains("SIGKILL"), "{failed:?}");
     assert_eq!(ran.column("status").len(), 3);
+    assert_eq!(sandbox.run("bench --resume -o json").exits(0).column("status"), ["ok"; 3]);
 }
 
 #[test]

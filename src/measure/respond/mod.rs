@@ -77,7 +77,7 @@ pub fn preflight(
         script.vocabulary.grammar(&schema.to_string())?;
     }
     if let Some(model) = draft_model {
-        let mut loader = engine::loader(model, crate::EngineKind::Llama);
+        let mut loader = engine::loader(model, crate::record::EngineKind::Llama);
         loader.check()?;
         let (ours, theirs) = (&script.vocabulary, loader.vocabulary()?);
         let shared = ours.size().min(theirs.size());
