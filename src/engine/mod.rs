@@ -152,6 +152,11 @@ pub trait Loader {
     /// Fails if this engine cannot run the model, whatever the settings.
     fn check(&mut self) -> Result<()>;
 
+    /// Fails if the model's files are no longer those that were hashed.
+    fn check_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The placement to load with, which the engine may have been asked to choose.
     fn place(&mut self, settings: &Settings, _capacity: Tokens) -> Result<LoadSettings> {
         Ok(settings.load.clone())

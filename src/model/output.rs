@@ -120,7 +120,9 @@ impl Output {
             Some(lineage),
         );
         // The manifest goes first: without its model it fails every check, and the next run takes it over.
-        files::write_json(&manifest_path, &manifest, Existing::Replace)?;
+        let manifest_draft = workshop.folder().join("manifest");
+        files::write_json(&manifest_draft, &manifest, Existing::Replace)?;
+        workshop.deliver(&manifest_draft, &manifest_path, Existing::Replace)?;
         workshop.deliver(&draft, &self.path, self.existing)?;
         Ok(made(manifest))
     }

@@ -39,6 +39,20 @@ impl Shop {
     }
 
     pub fn handle(&mut self, request: Request) -> Result<Value> {
+        use Request::{Burst, Finish, Sample, Score, Slice};
+        let measures = matches!(
+            request,
+            Sample { .. } | Slice { .. } | Score { .. } | Burst { .. } | Finish { .. }
+        );
+        let answer = self.answer(request);
+        // Mapped weights follow their file, so a result would be of other weights than its hash says.
+        if measures {
+            self.loader.check_unchanged()?;
+        }
+        answer
+    }
+
+    fn answer(&mut self, request: Request) -> Result<Value> {
         Ok(match request {
             Request::Check => json!(self.loader.check()?),
             Request::Place { settings, capacity } => json!(self.loader.place(&settings, capacity)?),

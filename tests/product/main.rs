@@ -6,6 +6,7 @@ mod bench;
 mod caches;
 mod compare;
 mod conversion;
+mod damage;
 mod hub;
 mod making;
 mod memory;

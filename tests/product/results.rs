@@ -100,6 +100,10 @@ fn exports_read_back_to_the_same_figures_and_stay_marked() {
         last_record(&sandbox, "bench -p 8 -n 4 -d 0,300 -r 2", "a"),
         last_record(&sandbox, "run -n 8", "b"),
     );
+    // The source need not be a git checkout.
+    let mut record: Value = serde_json::from_slice(&sandbox.read(&run)).unwrap();
+    record["dyno_commit"] = "1".repeat(40).into();
+    sandbox.write(&run, record.to_string());
     for (record, target) in
         [(&sweep, "registry"), (&run, "registry"), (&run, "benchmark-result"), (&run, "thread-arm")]
     {

@@ -65,6 +65,16 @@ fn a_killed_worker_costs_one_row() {
 }
 
 #[test]
+fn a_model_that_is_written_to_gives_no_more_rows() {
+    let sandbox = Sandbox::with_model();
+    let parent = start(&sandbox);
+    let mut model = std::fs::File::options().append(true).open(sandbox.path("m.gguf")).unwrap();
+    std::io::Write::write_all(&mut model, b"x").unwrap();
+    let ran = Ran::from(parent.wait_with_output().unwrap()).exits(1);
+    assert!(ran.column("error")[2].as_str().unwrap().contains("changed after it was hashed"));
+}
+
+#[test]
 fn ctrl_c_prints_what_there_is_and_resume_does_the_rest() {
     let sandbox = Sandbox::with_model();
     let parent = start(&sandbox);

@@ -259,6 +259,10 @@ fn use_threads(threads: u32) -> Result<()> {
 }
 
 impl Loader for CandleLoader {
+    fn check_unchanged(&self) -> Result<()> {
+        self.model.check_unchanged()
+    }
+
     fn check(&mut self) -> Result<()> {
         match self.limits(&LoadSettings::cpu_only())?.family.load {
             Load::Gguf(_) => self.content().map(drop),

@@ -112,6 +112,10 @@ impl LlamaLoader {
 }
 
 impl Loader for LlamaLoader {
+    fn check_unchanged(&self) -> Result<()> {
+        self.model.check_unchanged()
+    }
+
     fn check(&mut self) -> Result<()> {
         let path = self.model.files.path().to_owned();
         if self.model.files.format != Format::Gguf {
