@@ -8,7 +8,17 @@ use super::{Margin, deviation, mean};
 /// The chance that an interval misses the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(try_from = "f64")]
 pub struct Risk(pub f64);
+
+impl TryFrom<f64> for Risk {
+    type Error = String;
+
+    fn try_from(chance: f64) -> Result<Self, String> {
+        let is_valid = chance > 0.0 && chance < 1.0;
+        is_valid.then_some(Self(chance)).ok_or(format!("a risk of {chance} is not between 0 and 1"))
+    }
+}
 
 impl Risk {
     pub const USUAL: Self = Self(0.05);
