@@ -103,6 +103,11 @@ fn as_map<S: Serializer>(setup: &Rc<Setup>, serializer: S) -> Result<S::Ok, S::E
 }
 
 impl Entry {
+    /// A file that does not count its streams has one.
+    pub(crate) fn is_single_stream(&self) -> bool {
+        self.concurrency.is_none_or(|count| count == 1)
+    }
+
     /// Each kind of rate, whether it has it or not.
     pub fn rates(&self) -> [(&'static str, Option<Figure>); 3] {
         [("prefill", self.prefill), ("decode", self.decode), ("both", self.combined)]

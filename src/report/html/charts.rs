@@ -115,7 +115,7 @@ pub fn named(documents: &[Document]) -> Vec<(String, &Entry)> {
 pub fn of_entries(entries: &[(String, &Entry)]) -> Vec<Chart> {
     let label =
         |entry: &Entry| Vec::from_iter([entry.work()].into_iter().chain(entry.marks())).join("; ");
-    let single = || entries.iter().filter(|(_, entry)| entry.concurrency.is_none_or(|it| it == 1));
+    let single = || entries.iter().filter(|(_, entry)| entry.is_single_stream());
     let has_depths = single().any(|(_, entry)| entry.test.is_some_and(|it| it.n_depth.0 > 0));
     let against_context = |title, kind: usize| {
         let points = single().filter_map(|(name, entry)| {

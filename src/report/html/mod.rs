@@ -102,12 +102,12 @@ pub fn page(documents: &[Document]) -> String {
         (charts::named(documents), &documents[..documents.len().min(MOST_DETAILED)]);
     let records =
         || detailed.iter().filter_map(|document| Some((&document.name, document.record.as_ref()?)));
-    let is_single = |entry: &Entry| entry.concurrency.is_none_or(|count| count == 1);
+
     let headlines = [
-        headline("decode", &entries, |entry| entry.decode.filter(|_| is_single(entry))),
+        headline("decode", &entries, |entry| entry.decode.filter(|_| entry.is_single_stream())),
         headline("prefill", &entries, |entry| entry.prefill),
         headline("decode of several streams", &entries, |entry| {
-            entry.decode.filter(|_| !is_single(entry))
+            entry.decode.filter(|_| !entry.is_single_stream())
         }),
     ];
     let rows = show::rows(documents);
