@@ -13,10 +13,14 @@
 //! # Ok::<(), llm_dyno::Error>(())
 //! ```
 
+#[doc(hidden)]
+pub mod cli;
 pub mod engine;
 mod error;
 pub mod files;
 pub mod formats;
+#[cfg(test)]
+mod fuzzer;
 mod measure;
 pub mod model;
 mod native;

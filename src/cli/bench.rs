@@ -2,16 +2,16 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
-use llm_dyno::Progress;
-use llm_dyno::formats::{Fields, llama_bench};
-use llm_dyno::record::{Record, RecordFile, Sampling, Status};
-use llm_dyno::report::{self, Table};
-use llm_dyno::study::{Event, Inventory, RegistryPreset, Sweep};
-use llm_dyno::units::Nanos;
 
 use super::measuring::{Measuring, Preset, nvml_library, print_notes};
 use super::test_flags::Tests;
 use super::{Outcome, lists, output, spelling};
+use crate::formats::{Fields, llama_bench};
+use crate::progress::Progress;
+use crate::record::{Record, RecordFile, Sampling, Status};
+use crate::report::{self, Table};
+use crate::study::{Event, Inventory, RegistryPreset, Sweep};
+use crate::units::Nanos;
 
 /// Time prefill and decode. Takes llama-bench's flags
 #[derive(clap::Args)]
@@ -260,7 +260,7 @@ impl Bench {
 
         let record = sweep.record();
         let saved = if has_begun { file.save(record) } else { Ok(()) };
-        if has_begun || matches!(ran, Err(llm_dyno::Error::Interrupted)) {
+        if has_begun || matches!(ran, Err(crate::error::Error::Interrupted)) {
             self.print(&report::bench::table(record), &llama_bench::rows(record))?;
         }
         if has_begun && self.output_err.is_none_or(|format| format == Format::None) {

@@ -1,17 +1,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::formats::Document;
-use llm_dyno::record::RecordFile;
-use llm_dyno::report::compare::Findings;
-use llm_dyno::study::{CompareStudy, QualityText};
-use llm_dyno::units::{Nanos, Tokens};
-use llm_dyno::{Progress, files, report};
 
 use super::measuring::{Measuring, Preset, conclude};
 use super::output::{Style, say};
 use super::test_flags::Tests;
 use super::{Outcome, lists, spelling};
+use crate::files;
+use crate::formats::Document;
+use crate::progress::Progress;
+use crate::record::RecordFile;
+use crate::report;
+use crate::report::compare::Findings;
+use crate::study::{CompareStudy, QualityText};
+use crate::units::{Nanos, Tokens};
 
 /// Is B faster than A? Variants take turns until that is known
 #[derive(clap::Args)]

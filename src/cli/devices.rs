@@ -1,9 +1,9 @@
 use anyhow::Result;
-use llm_dyno::report;
-use llm_dyno::study::Inventory;
 
 use super::Outcome;
 use super::output::Style;
+use crate::report;
+use crate::study::Inventory;
 
 /// List the CPU, the GPUs, the engine builds and what each sensor reads
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use llm_dyno::formats::export::Export as Files;
-use llm_dyno::record::{Origin, Record, Target};
 
 use super::Outcome;
 use super::models::Force;
 use super::output::{Style, say};
+use crate::formats::export::Export as Files;
+use crate::record::{Origin, Record, Target};
 
 /// Write records in the community's formats
 #[derive(clap::Args)]

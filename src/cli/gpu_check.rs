@@ -1,12 +1,15 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use llm_dyno::record::RecordFile;
-use llm_dyno::study::GpuCheck;
-use llm_dyno::{EngineKind, Progress, Settings, Store, engine, report};
 
 use super::output::{Style, say};
 use super::{Outcome, measuring};
+use crate::engine;
+use crate::model::Store;
+use crate::progress::Progress;
+use crate::record::{EngineKind, RecordFile, Settings};
+use crate::report;
+use crate::study::GpuCheck;
 
 /// Check placement, clock, memory, energy and fast fill on a GPU
 #[derive(clap::Args)]

@@ -1,11 +1,11 @@
 //! The flags whose lists multiply into settings.
 
 use anyhow::Result;
-use llm_dyno::record::{CacheType, Input, LoadMode, Numa, Settings, SplitMode, Switch};
-use llm_dyno::study::check_row_count;
-use llm_dyno::units::Tokens;
 
 use super::lists::{self, One, Range, values};
+use crate::record::{CacheType, Input, LoadMode, Numa, Settings, SplitMode, Switch};
+use crate::study::check_row_count;
+use crate::units::Tokens;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings (comma lists and ranges; every combination runs)")]

@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
-use llm_dyno::record::{Fill, Switch, Test};
-use llm_dyno::study::MAX_ROWS;
-use llm_dyno::units::{Nanos, Tokens};
+use crate::record::{Fill, Switch, Test};
+use crate::study::MAX_ROWS;
+use crate::units::{Nanos, Tokens};
 
 /// One item of a comma list: `N`, `FIRST-LAST`, `FIRST-LAST+STEP` or `FIRST-LAST*FACTOR`.
 #[derive(Clone, Debug, PartialEq)]

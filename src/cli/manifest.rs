@@ -1,12 +1,14 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::model::manifest::{self, Detail};
-use llm_dyno::{Source, files, report};
 
 use super::Outcome;
 use super::models::{Force, ModelFlags};
 use super::output::{self, Style};
+use crate::files;
+use crate::model::Source;
+use crate::model::manifest::{self, Detail};
+use crate::report;
 
 /// Write down the size and sha256 of models and other files
 #[derive(clap::Args)]

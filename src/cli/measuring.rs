@@ -4,17 +4,17 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use llm_dyno::model::manifest::Listing;
-use llm_dyno::record::{Record, RecordFile};
-use llm_dyno::report::notes;
-use llm_dyno::study::{Case, Runner, check_row_count};
-use llm_dyno::worker::{Interrupt, Placement};
-use llm_dyno::{EngineKind, Model, Settings, Source};
 
 use super::Outcome;
 use super::grid::Grid;
 use super::models::ModelFlags;
 use super::output::say;
+use crate::model::manifest::Listing;
+use crate::model::{Model, Source};
+use crate::record::{EngineKind, Record, RecordFile, Settings};
+use crate::report::notes;
+use crate::study::{Case, Runner, check_row_count};
+use crate::worker::{Interrupt, Placement};
 
 #[derive(clap::Args)]
 pub struct Measuring {

@@ -1,13 +1,13 @@
 use anyhow::Result;
-use llm_dyno::record::RecordFile;
-use llm_dyno::report;
-use llm_dyno::study::MemoryStudy;
-use llm_dyno::units::{Bytes, Tokens};
 
 use super::Outcome;
 use super::lists::{Range, values};
 use super::measuring::{Measuring, conclude};
 use super::output::Style;
+use crate::record::RecordFile;
+use crate::report;
+use crate::study::MemoryStudy;
+use crate::units::{Bytes, Tokens};
 
 /// Show what a context costs in memory, and what fits
 #[derive(clap::Args)]

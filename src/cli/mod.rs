@@ -3,6 +3,8 @@
 mod bench;
 mod compare;
 mod completions;
+#[cfg(test)]
+mod damage;
 mod devices;
 #[cfg(test)]
 mod examples;
@@ -81,7 +83,7 @@ pub fn main() -> ExitCode {
     let outcome = run().unwrap_or_else(|error| {
         output::say("error", format!("{error:#}"));
         match error.downcast_ref() {
-            Some(llm_dyno::Error::Interrupted) => Outcome::Interrupted,
+            Some(crate::error::Error::Interrupted) => Outcome::Interrupted,
             _ => Outcome::BadInput,
         }
     });
@@ -116,6 +118,6 @@ fn run() -> Result<Outcome> {
         Command::ServeRpc(command) => command.run(),
         Command::GpuCheck(command) => command.run(&words),
         Command::Completions(command) => command.run(),
-        Command::Worker => llm_dyno::worker::serve(),
+        Command::Worker => crate::worker::serve(),
     }
 }

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use llm_dyno::files::Existing;
-use llm_dyno::model::{HubAccess, HubModel, Output};
-use llm_dyno::{Progress, Source, Store};
+
+use crate::files::Existing;
+use crate::model::{HubAccess, HubModel, Output, Source, Store};
+use crate::progress::Progress;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Models")]

@@ -4,9 +4,10 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use llm_dyno::model::Made;
-use llm_dyno::report;
 use serde::Serialize;
+
+use crate::model::Made;
+use crate::report;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Kind {

@@ -1,17 +1,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use llm_dyno::formats::traces;
-use llm_dyno::record::{Facet, Fill, RecordFile};
-use llm_dyno::study::ProfileStudy;
-use llm_dyno::units::{Nanos, Tokens};
-use llm_dyno::{files, report};
 
 use super::Outcome;
 use super::lists::{self, One, Range, values};
 use super::measuring::{Measuring, Preset};
 use super::models::Force;
 use super::output::{Style, say};
+use crate::files;
+use crate::formats::traces;
+use crate::record::{Facet, Fill, RecordFile};
+use crate::report;
+use crate::study::ProfileStudy;
+use crate::units::{Nanos, Tokens};
 
 /// Show where a token's time goes, kernel by kernel
 #[derive(clap::Args)]

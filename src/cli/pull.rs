@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::model::HubModel;
 
 use super::Outcome;
 use super::models::{Force, ModelFlags};
 use super::output::Style;
+use crate::model::HubModel;
 
 /// Download a model into the hub's cache, check it, and write its manifest
 #[derive(clap::Args)]

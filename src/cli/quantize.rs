@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use llm_dyno::model::{self, Quant, QuantizeOptions, Recipe};
-use llm_dyno::record::default_threads;
 
 use super::Outcome;
 use super::models::{Force, ModelFlags};
 use super::output::Style;
+use crate::model::{self, Quant, QuantizeOptions, Recipe};
+use crate::record::default_threads;
 
 /// Make a GGUF of another type, from a GGUF or safetensors
 #[derive(clap::Args)]

@@ -1,12 +1,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::formats::Document;
-use llm_dyno::{files, report};
 
 use super::Outcome;
 use super::models::Force;
 use super::output::{Style, say};
+use crate::files;
+use crate::formats::Document;
+use crate::report;
 
 /// Draw result files as one HTML page that works offline
 #[derive(clap::Args)]

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use llm_dyno::formats::suite;
-use llm_dyno::record::{Request, Samplers, Template, Workload};
-use llm_dyno::units::Tokens;
-use llm_dyno::{files, study};
 
 use super::lists;
+use crate::files;
+use crate::formats::suite;
+use crate::record::{Request, Samplers, Template, Workload};
+use crate::study;
+use crate::units::Tokens;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Request")]
@@ -77,7 +78,7 @@ impl RequestFlags {
         let built_in = self.workload.iter().map(|name| study::built_in(name));
         let suites = self.suite.iter().map(|path| suite::read(path));
         let named = prompts.chain(files).chain(built_in).chain(suites);
-        let mut all = named.collect::<llm_dyno::Result<Vec<_>>>()?;
+        let mut all = named.collect::<crate::error::Result<Vec<_>>>()?;
         let thinking =
             configured.first().and_then(|workload| workload.request.thinking).filter(|_| !self.raw);
         all.iter_mut().for_each(|it| it.request.thinking = it.request.thinking.or(thinking));

@@ -1,16 +1,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use llm_dyno::formats::run_config::RunConfig;
-use llm_dyno::record::{RecordFile, Speculation};
-use llm_dyno::study::{Case, RequestStudy};
-use llm_dyno::units::{Nanos, Tokens};
-use llm_dyno::{EngineKind, Progress, Source, report};
 
 use super::measuring::{Measuring, Preset, conclude};
 use super::output::{Style, say};
 use super::request::RequestFlags;
 use super::{Outcome, lists};
+use crate::formats::run_config::RunConfig;
+use crate::model::Source;
+use crate::progress::Progress;
+use crate::record::{EngineKind, RecordFile, Speculation};
+use crate::report;
+use crate::study::{Case, RequestStudy};
+use crate::units::{Nanos, Tokens};
 
 /// Time real requests: template, tokenizer, samplers, grammars and speculation included
 #[derive(clap::Args)]

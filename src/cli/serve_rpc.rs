@@ -1,11 +1,11 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
-use llm_dyno::engine;
-use llm_dyno::record::default_threads;
 
 use super::Outcome;
 use super::output::say;
+use crate::engine;
+use crate::record::default_threads;
 
 /// Lend this machine's devices to `--rpc` on another
 #[derive(clap::Args)]

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use llm_dyno::formats::Document;
-use llm_dyno::report::show;
 
 use super::Outcome;
 use super::output::{Style, say};
+use crate::formats::Document;
+use crate::report::show;
 
 /// Print result files as one table: ours, llama-bench's, the registry's and more
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use llm_dyno::model::{self, Quant, Synthetic};
-use llm_dyno::record::Format;
 
 use super::Outcome;
 use super::models::{Force, HubFlags};
 use super::output::Style;
+use crate::model::{self, Quant, Synthetic};
+use crate::record::Format;
 
 /// Make a model with random weights, to time it without downloading the real one
 #[derive(clap::Args)]

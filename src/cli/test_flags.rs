@@ -1,11 +1,10 @@
 //! The flags that say what work to time.
 
 use anyhow::Result;
-use llm_dyno::Test;
-use llm_dyno::record::Fill;
-use llm_dyno::study::check_row_count;
 
 use super::lists::{self, One, Range, values};
+use crate::record::{Fill, Test};
+use crate::study::check_row_count;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tests")]

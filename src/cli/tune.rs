@@ -1,13 +1,14 @@
 use anyhow::Result;
-use llm_dyno::record::RecordFile;
-use llm_dyno::study::{self, Case, TuneStudy};
-use llm_dyno::units::Nanos;
-use llm_dyno::{Progress, Settings, report};
 
 use super::measuring::{Measuring, Preset, conclude};
 use super::output::Style;
 use super::test_flags::Tests;
 use super::{Outcome, lists};
+use crate::progress::Progress;
+use crate::record::{RecordFile, Settings};
+use crate::report;
+use crate::study::{self, Case, TuneStudy};
+use crate::units::Nanos;
 
 /// Find the fastest settings for this machine
 #[derive(clap::Args)]

@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use llm_dyno::model::manifest::{self, Listing, Verdict};
-use llm_dyno::{Progress, report};
 
 use super::Outcome;
 use super::output::Style;
+use crate::model::manifest::{self, Listing, Verdict};
+use crate::progress::Progress;
+use crate::report;
 
 /// Check files against manifests, by reading every byte
 #[derive(clap::Args)]

@@ -64,3 +64,28 @@ fn from_dat(mut bytes: &[u8]) -> Option<Importance> {
     }
     Some(importance)
 }
+
+#[cfg(test)]
+mod damage {
+    use crate::native::gguf::Header;
+    use crate::native::tensor::{TensorInfo, TensorType};
+
+    #[test]
+    fn importance_matrices() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let tensors = [("w.in_sum2", 4), ("w.counts", 1)].map(|(name, length)| TensorInfo {
+            name: name.into(),
+            shape: vec![length, 2],
+            kind: TensorType::F32,
+        });
+        let header = Header::new(&[], &tensors).unwrap();
+        header
+            .write(file.path(), |index, sink| {
+                sink.write_all(&vec![63; tensors[index].size().0 as usize])
+            })
+            .unwrap();
+        let dat = [1, 4, u32::from_le_bytes(*b"name"), 1, 2, 0, 0].map(u32::to_le_bytes).concat();
+        let seeds = [std::fs::read(file.path()).unwrap(), dat];
+        crate::fuzzer::survives(file.path(), &seeds, || super::read(file.path()).is_ok());
+    }
+}

@@ -1,82 +1,184 @@
-//! Seeded damage to each kind of JSON that the product reads. It must answer, and never panic.
+//! Damage to each kind of file that users give us, through all that is done with one that is read.
 
-use rand::rngs::StdRng;
-use rand::seq::{IndexedRandom, IteratorRandom};
-use rand::{Rng, SeedableRng};
-use serde_json::{Value, json};
+use llm_dyno::formats::export::Export;
+use llm_dyno::formats::run_config::RunConfig;
+use llm_dyno::formats::{Document, suite};
+use llm_dyno::model::ModelFiles;
+use llm_dyno::model::manifest::{self, Listing};
+use llm_dyno::record::{Origin, Target};
+use llm_dyno::units::Sha256;
+use llm_dyno::{Progress, report};
+use serde_json::json;
 
-use crate::support::{Ran, Sandbox};
-use crate::tiny;
+use crate::fuzzer::survives;
+use crate::support::Sandbox;
+use crate::{results, run};
 
-/// Walks down at random, so that long lists of samples do not take every hit.
-fn damage(value: &mut Value, rng: &mut StdRng) {
-    let goes_deeper = rng.random_bool(0.9);
-    let inner = match value {
-        Value::Object(fields) if goes_deeper => fields.values_mut().choose(rng),
-        Value::Array(items) if goes_deeper => items.iter_mut().choose(rng),
-        _ => None,
-    };
-    if let Some(inner) = inner {
-        return damage(inner, rng);
-    }
-    let odd = match &*value {
-        Value::Number(_) => json!([0, 1, 3, -1, 0.5, u32::MAX, u64::MAX, null]),
-        Value::Array(items) => json!([[], [items.first()], ([&items[..], &items[..]].concat())]),
-        _ => json!([null, "", "é", true, 0, [], {}]),
-    };
-    *value = odd.as_array().unwrap().choose(rng).unwrap().clone();
+const SWEEP: &str = "bench -m m.gguf -t 1 -p 8 -n 4 -pg 4,4 -d 0,80 -r 2";
+const REQUEST: &str = "run -m m.gguf -t 1 --prompt hi -n 4 -r 2 --speculate ngram";
+
+fn read_all(sandbox: &Sandbox, folder: &str) -> Vec<Vec<u8>> {
+    sandbox.files(folder).iter().map(|path| std::fs::read(path).unwrap()).collect()
 }
 
-/// `command` reads the file `f`.
-fn survives(sandbox: &Sandbox, whole: &Value, command: &str) {
-    sandbox.write("f", whole.to_string());
-    sandbox.run(command).exits(0);
-    let mut rng = StdRng::seed_from_u64(10);
-    let mut refusals = 0;
-    for _ in 0..60 {
-        let mut damaged = whole.clone();
-        damage(&mut damaged, &mut rng);
-        sandbox.write("f", damaged.to_string());
-        let output = sandbox.command(command).output().unwrap();
-        match output.status.code() {
-            Some(0) => {}
-            Some(1) => refusals += 1,
-            _ => {
-                Ran::from(output).exits(2);
-                refusals += 1;
-            }
+fn printed(sandbox: &Sandbox, format: &str) -> String {
+    sandbox.run(&format!("{SWEEP} -o {format}")).exits(0).stdout
+}
+
+/// `is_meant` keeps the seeds of other readers out.
+fn results_survive(
+    sandbox: &Sandbox,
+    seeds: &[impl AsRef<[u8]>],
+    is_meant: fn(&str, &Document) -> bool,
+) {
+    let path = sandbox.path("f");
+    survives(&path, seeds, || {
+        let Ok(document) = Document::read_and_check(&path) else { return false };
+        let all = [document];
+        drop((
+            report::show::table(&report::show::rows(&all)).to_string(),
+            report::html::page(&all),
+        ));
+        drop(report::saved::compare(&all[0], &all, 0.02));
+        for target in [Target::Registry, Target::BenchmarkResult, Target::ThreadArm] {
+            let mut export = Export::default();
+            export.origin = Some(Origin { repository: "a/b".into(), revision: "0".repeat(40) });
+            drop(all[0].record.as_ref().map(|record| export.add(record, &path, target)));
         }
-    }
-    assert!(refusals > 0, "`{command}` noticed no damage");
+        let text = std::fs::read_to_string(&path).unwrap_or_default();
+        !all[0].entries.is_empty() && is_meant(text.trim_start(), &all[0])
+    });
 }
 
 #[test]
-fn a_damaged_record_is_drawn_or_refused() {
+fn records() {
     let sandbox = Sandbox::with_model();
-    for (folder, flags) in [
-        ("bench", "-p 8 -n 4 -r 2"),
-        ("run", "--prompt hi -n 4 -r 2"),
-        ("profile", "--budget 0.1"),
-        ("compare", "-p 0 -n 8 -r 2 -fa 0,1"),
+    for command in [
+        SWEEP,
+        REQUEST,
+        "profile -m m.gguf -t 1 --budget 0.01",
+        "compare -m m.gguf -t 1 -p 0 -n 8 -r 2 -fa 0,1 --quality -c 16 --chunks 1",
+        "tune -m m.gguf -t 1 -p 0 -n 8 -ub 64,128 -fa 0,1 --budget 0.01",
+        "memory -m m.gguf -c 256",
     ] {
-        sandbox.run(&format!("{folder} -m m.gguf -t 1 {flags} --results {folder}")).exits(0);
-        let record = std::fs::read(&sandbox.files(folder)[0]).unwrap();
-        let record = serde_json::from_slice(&record).unwrap();
-        survives(&sandbox, &record, "report f --out r.html --force");
+        sandbox.run(command).exits(0);
     }
+    results_survive(&sandbox, &read_all(&sandbox, "results"), |_, it| it.record.is_some());
 }
 
 #[test]
-fn a_damaged_manifest_is_verified_or_refused() {
+fn json_results() {
     let sandbox = Sandbox::with_model();
-    sandbox.run("manifest m.gguf --tensors --out m.json").exits(0);
-    survives(&sandbox, &serde_json::from_slice(&sandbox.read("m.json")).unwrap(), "verify f");
+    let record = results::last_record(&sandbox, REQUEST, "run");
+    let to = "--to registry,thread-arm --out e";
+    sandbox.run(&format!("export {record} {to}")).exits(0);
+    let batched = json!({ "pp": 8, "tg": 4, "pl": 2, "speed_pp": 9.5, "speed_tg": 2.5 });
+    let timings = json!({ "prompt_n": 9, "prompt_ms": 3.5, "predicted_n": 4, "predicted_ms": 8.5 });
+    let run = json!({ "warmup": false, "status": "completed", "server_measurements": { "timings": timings } });
+    let result = json!({ "schema_version": "benchmark-result-1.0.0", "runs": [run, run] });
+    let mut seeds = read_all(&sandbox, "e");
+    let texts = [
+        printed(&sandbox, "json"),
+        printed(&sandbox, "jsonl"),
+        batched.to_string(),
+        result.to_string(),
+    ];
+    seeds.extend(texts.map(Vec::from));
+    results_survive(&sandbox, &seeds, |text, it| {
+        text.starts_with(['[', '{']) && it.record.is_none()
+    });
 }
 
 #[test]
-fn a_damaged_config_gives_a_model_or_is_refused() {
+fn csv() {
+    let sandbox = Sandbox::with_model();
+    let csv = printed(&sandbox, "csv");
+    results_survive(&sandbox, &[csv.replace(',', ";"), csv], |text, _| {
+        text.contains("avg_ts") && !text.contains("\":")
+    });
+}
+
+#[test]
+fn markdown() {
+    let sandbox = Sandbox::with_model();
+    let seeds = [
+        printed(&sandbox, "md") + "\nbuild: 0a1b2c3 (1234)\n",
+        format!("## m\nmain: n_batch = 8, n_threads = 2\n{}", results::BATCHED_TABLE),
+    ];
+    results_survive(&sandbox, &seeds, |text, _| text.contains("t/s"));
+}
+
+#[test]
+fn registry_pages() {
+    results_survive(&Sandbox::new(), &[results::REGISTRY_PAGE], |text, _| {
+        text.contains("schema version:")
+    });
+}
+
+fn manifests_survive(sandbox: &Sandbox, seeds: &[String], is_meant: fn(&[u8]) -> bool) {
+    let path = sandbox.path("f.sha256");
+    survives(&path, seeds, || {
+        let Ok(mut listing) = Listing::read(&path) else { return false };
+        // Damage may name any file on this machine.
+        listing.files.retain(|file| {
+            file.path.canonicalize().is_ok_and(|it| it.starts_with(sandbox.path("")))
+        });
+        drop(manifest::verify(&listing.files[..listing.files.len().min(1)], Progress::Hidden));
+        is_meant(&sandbox.read("f.sha256"))
+    });
+}
+
+#[test]
+fn checksums() {
+    let (hex, base64) = (Sha256::of(""), "47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU=");
+    let seeds = [
+        format!("# sums\n{hex}  a b.gguf\n\\{hex} *c\\\\d\\ne\n"),
+        format!("SHA256 (a.gguf) = {base64}\nSIZE (a.gguf) = 0\nMD5 (a.gguf) = 00\n"),
+        hex.to_string(),
+    ];
+    manifests_survive(&Sandbox::new(), &seeds, |text| !text.starts_with(b"{"));
+}
+
+#[test]
+fn manifests() {
+    let (sandbox, sha256) = (Sandbox::with_model(), Sha256::of(""));
+    sandbox.run("quantize -m m.gguf --quant Q4_0 --allow-requantize --out q.gguf").exits(0);
+    let layer = json!({ "mediaType": "a", "digest": format!("sha256:{sha256}"), "size": 0 });
+    let seeds = [
+        sandbox.run("manifest m.gguf --tensors").exits(0).stdout,
+        String::from_utf8(sandbox.read("q.gguf.manifest.json")).unwrap(),
+        json!({ "config": layer, "layers": [layer] }).to_string(),
+        json!({ "filename": "m.gguf", "relative_local_path": "a/m.gguf", "sha256": sha256, "size_bytes": 0 }).to_string(),
+        format!("version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize 0\n"),
+    ];
+    manifests_survive(&sandbox, &seeds, |text| {
+        text.starts_with(b"{") || text.starts_with(b"version")
+    });
+}
+
+#[test]
+fn suites_and_their_configs() {
+    let (sandbox, context) =
+        (Sandbox::new(), json!({ "generator": "numbered-records-v1", "record_count": 2 }));
+    let bounds = json!({ "minimum_completion_tokens": 2, "maximum_prompt_tokens": 99 });
+    let whole =
+        run::suite(json!({ "synthetic_context": context, "acceptance": bounds })).to_string();
+    sandbox.write("p/s.json", &whole);
+    let path = sandbox.path("f");
+    survives(&path, &[whole, run::config().to_string()], || {
+        suite::read(&path).is_ok() || RunConfig::read(&path).is_ok()
+    });
+}
+
+#[test]
+fn headers_of_models() {
     let sandbox = Sandbox::new();
-    for family in ["gemma3", "qwen3_5", "nemotron_h_moe"] {
-        survives(&sandbox, &tiny::config(family), "synth f --quant Q8_0 --out o.gguf --force");
-    }
+    let narrow = json!({ "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 260 });
+    let config = crate::tiny::merged(crate::tiny::config("llama"), narrow);
+    sandbox.synth_from(&config, "Q4_0", "m.gguf");
+    sandbox.synth_from(&config, "F16", "m");
+    let path = sandbox.path("m/f");
+    survives(&path, &[sandbox.read("m.gguf"), sandbox.read("m/model.safetensors")], || {
+        ModelFiles::find(&path).and_then(|files| files.facts().and(files.matrices())).is_ok()
+    });
 }

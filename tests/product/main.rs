@@ -7,6 +7,8 @@ mod caches;
 mod compare;
 mod conversion;
 mod damage;
+#[path = "../../src/fuzzer.rs"]
+mod fuzzer;
 mod hub;
 mod making;
 mod memory;

@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 use crate::support::Sandbox;
 
 const ORIGIN: &str = "--origin a/b@0123456789012345678901234567890123456789";
+pub const BATCHED_TABLE: &str =
+    "| PP | TG | B | S_PP t/s | S_TG t/s |\n|-|-|-|-|-|\n| 128 | 32 | 4 | 900.0 | 80.0 |\n";
+pub const REGISTRY_PAGE: &str = "Recipe: r\nConcurrency\tContext\tPrefill\tDecode\n1\t8,256\t—\t1,067.6\nschema version: local-ai-registry/v1\n";
 
 fn show(sandbox: &Sandbox, name: &str) -> Vec<Value> {
     serde_json::from_value(sandbox.run(&format!("show {name} -o json")).exits(0).json()).unwrap()
@@ -21,7 +24,7 @@ fn figures(content: impl AsRef<[u8]>) -> Value {
         .collect()
 }
 
-fn last_record(sandbox: &Sandbox, command: &str, folder: &str) -> String {
+pub fn last_record(sandbox: &Sandbox, command: &str, folder: &str) -> String {
     sandbox.run(&format!("{command} -m m.gguf -t 1 --results {folder}")).exits(0);
     sandbox.files(folder)[0].display().to_string()
 }
@@ -73,9 +76,7 @@ fn llama_benchs_formats_give_the_same_rows_however_they_were_saved() {
 
 #[test]
 fn totals_stay_totals_and_a_cached_prompt_gives_no_prefill_rate() {
-    let batched =
-        "| PP | TG | B | S_PP t/s | S_TG t/s |\n|-|-|-|-|-|\n| 128 | 32 | 4 | 900.0 | 80.0 |\n";
-    assert_eq!(figures(batched), json!([[128, 4, 900.0, 80.0]]));
+    assert_eq!(figures(BATCHED_TABLE), json!([[128, 4, 900.0, 80.0]]));
 
     let row = |hits: u32| json!({ "concurrency": 1, "context_tokens": 9, "prefill_tok_s": 5.0, "decode_tok_s": 2.0, "prompt_cache_hit_tokens": hits });
     let sweep = json!({ "schema_version": "local-ai-registry/v1", "recipe_id": "r", "rows": [row(0), row(8)] });
@@ -83,8 +84,7 @@ fn totals_stay_totals_and_a_cached_prompt_gives_no_prefill_rate() {
         figures(json!({ "data": sweep }).to_string()),
         json!([[9, 1, 5.0, 2.0], [9, 1, null, 2.0]])
     );
-    let page = "Recipe: r\nConcurrency\tContext\tPrefill\tDecode\n1\t8,256\t—\t1,067.6\nschema version: local-ai-registry/v1\n";
-    assert_eq!(figures(page), json!([[8256, 1, null, 1067.6]]));
+    assert_eq!(figures(REGISTRY_PAGE), json!([[8256, 1, null, 1067.6]]));
 
     let run = json!({ "eval_count": 11, "eval_duration_ns": 1e9, "prompt_eval_count": 7, "prefill_tok_s_CACHE_ARTIFACT": 9e3 });
     assert_eq!(

@@ -10,7 +10,16 @@ use crate::tiny::merged;
 
 const RUN: &str = "run -m m.gguf -t 1 -o json --no-warmup";
 
-fn suite(workload: Value) -> Value {
+pub fn config() -> Value {
+    json!({
+        "schema_version": "benchmark-config-1.0", "server": { "base_uri": "none" },
+        "run": { "warmup_runs": 1, "measured_repetitions": 2 },
+        "inputs": { "prompt_suite": "p/s.json", "model_manifest": "e/m.json" },
+        "configuration": { "context_size": 512, "device": "CUDA0", "threads": 1, "kv_cache_k_type": "q8_0", "cache_ram_mib": 0 },
+    })
+}
+
+pub fn suite(workload: Value) -> Value {
     json!({
         "schema_version": "1.0", "suite_id": "trial",
         "settings": { "max_tokens": 8, "temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.0, "seed": 42, "thinking": false },
@@ -116,13 +125,7 @@ fn a_config_runs_with_its_suite_its_model_and_overrides() {
     let sandbox = Sandbox::with_model();
     let context = json!({ "generator": "numbered-records-v1", "record_count": 2 });
     sandbox.write("p/s.json", suite(json!({ "synthetic_context": context })).to_string());
-    let config = json!({
-        "schema_version": "benchmark-config-1.0", "server": { "base_uri": "none" },
-        "run": { "warmup_runs": 1, "measured_repetitions": 2 },
-        "inputs": { "prompt_suite": "p/s.json", "model_manifest": "e/m.json" },
-        "configuration": { "context_size": 512, "device": "CUDA0", "threads": 1, "kv_cache_k_type": "q8_0", "cache_ram_mib": 0 },
-    });
-    sandbox.write("c/c.json", config.to_string());
+    sandbox.write("c/c.json", config().to_string());
     let manifest = |bytes: &[u8]| {
         let manifest = json!({
             "repository": "a/b", "repository_commit": "0".repeat(40), "filename": "m.gguf",

@@ -160,3 +160,24 @@ impl<'a> State<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod damage {
+    use super::*;
+
+    #[test]
+    fn saved_states() {
+        // Two cells in one layer, with V transposed, and then a recurrent state.
+        let cache =
+            [0u32, 0, 1, 2, 0, 1, 0, 1, 1, 0, 1, 1, 0, 0, 0, 4, 0, 7, 7, 0, 4, 1, 7, 7, 1, 1, 7];
+        let (seed, file) =
+            (cache.map(u32::to_ne_bytes).concat(), tempfile::NamedTempFile::new().unwrap());
+        crate::fuzzer::survives(file.path(), &[seed], || {
+            let (bytes, shape) = (
+                std::fs::read(file.path()).unwrap(),
+                Shape { caches: &[Tokens(8)], recurrent: true, spatial: false },
+            );
+            State::parse(&bytes, shape).map(|state| state.write(Tokens(12), |_| {})).is_some()
+        });
+    }
+}

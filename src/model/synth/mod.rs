@@ -1,5 +1,7 @@
 //! Models with a real one's shapes and types, and random weights.
 
+#[cfg(test)]
+mod damage;
 mod tokenizer;
 mod weights;
 

@@ -125,6 +125,20 @@ mod tests {
         assert_eq!(Vec::from_iter(seen), expected);
     }
 
+    mod damage {
+        use super::*;
+
+        #[test]
+        fn kernel_records() {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let seeds = NAMES.map(|name| [record(KERNEL, 1, 2, 0), name.into()].concat());
+            crate::fuzzer::survives(file.path(), &seeds, || {
+                let bytes = std::fs::read(file.path()).unwrap();
+                decode(&bytes, |_| String::from_utf8_lossy(&bytes[112..]).into()).is_some()
+            });
+        }
+    }
+
     #[test]
     fn a_missing_time_or_a_cut_record_gives_no_figure() {
         assert!(read(&[record(10, 0, 0, 2)]).unwrap_err().contains("rmsnorm_f32"));
