@@ -41,6 +41,11 @@ fn main() {
         let log =
             git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|it| Path::new(it).exists());
         log.iter().for_each(|log| println!("cargo::rerun-if-changed={log}"));
+    } else if let Ok(note) = std::fs::read_to_string(".cargo_vcs_info.json")
+        && let Some(commit) = note.split('"').skip_while(|part| *part != "sha1").nth(2)
+    {
+        // `cargo package` notes the commit that it packed.
+        println!("cargo::rustc-env=DYNO_COMMIT={commit}");
     }
 
     println!("cargo::rustc-env=DYNO_OPT_LEVEL={}", env::var("OPT_LEVEL").expect("Cargo sets it"));

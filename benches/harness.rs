@@ -1,8 +1,7 @@
 //! What the timing loop itself costs for each token, on an engine that does nothing.
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use llm_dyno::engine::Loader;
-use llm_dyno::engine::fake::Fake;
+use llm_dyno::internals::{Fake, Loader};
 use llm_dyno::record::Input;
 use llm_dyno::{EngineKind, Rig, Settings, Test};
 

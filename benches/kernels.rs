@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
-use llm_dyno::telemetry::ceiling::beyond_caches;
+use llm_dyno::internals::{Product, beyond_caches};
 use llm_dyno::units::Tokens;
-use llm_dyno::{EngineKind, Product, Progress, Source, Store};
+use llm_dyno::{EngineKind, Progress, Source, Store};
 
 const TYPES: [&str; 6] = ["q4_0", "q4_k", "q6_k", "q8_0", "f16", "f32"];
 const PROMPT: u32 = 64;

@@ -4,8 +4,10 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// With this library's error unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why something could not be done. Each message names its cause, and can be shown as it is.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,7 +1,8 @@
 //! A benchmark for local LLM engines: prefill, decode and KV cache memory on llama.cpp and candle.
 //!
 //! A [`Store`] gets a [`Model`], a [`Rig`] times it, and a [`study::Sweep`] runs a whole grid
-//! into a [`record::Record`].
+//! into a [`record::Record`]. The other [`study`] types do what the commands of their names do, and
+//! [`telemetry::warnings`] gives the reasons to doubt a row.
 //!
 //! ```no_run
 //! use llm_dyno::{EngineKind, Rig, Settings, Store, Test};
@@ -15,10 +16,10 @@
 
 #[doc(hidden)]
 pub mod cli;
-pub mod engine;
+mod engine;
 mod error;
-pub mod files;
-pub mod formats;
+mod files;
+mod formats;
 #[cfg(test)]
 mod fuzzer;
 mod measure;
@@ -26,7 +27,7 @@ pub mod model;
 mod native;
 mod progress;
 pub mod record;
-pub mod report;
+mod report;
 pub mod stats;
 pub mod study;
 pub mod telemetry;
@@ -35,11 +36,31 @@ pub mod worker;
 
 pub use error::{Error, Result};
 pub use measure::Rig;
-pub use measure::product::{Product, ProductRig};
+
 pub use model::{Model, Source, Store};
 pub use native::allocations::CountingAllocator;
 pub use progress::Progress;
 pub use record::{EngineKind, Settings, Test};
+
+/// What this package's own tests and benches reach for. Any release may change it.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::engine::fake::{Fake, Fault};
+    pub use crate::engine::{Engine, Loader, loader};
+    pub use crate::files::list as list_files;
+    pub use crate::formats::export::Export;
+    pub use crate::formats::llama_bench::rows as bench_rows;
+    pub use crate::formats::run_config::RunConfig;
+    pub use crate::formats::suite::read as read_suite;
+    pub use crate::formats::{Document, Fields};
+    pub use crate::measure::product::Product;
+    pub use crate::report::compare::live as compare_live;
+    pub use crate::report::html::page;
+    pub use crate::report::saved::compare as compare_saved;
+    pub use crate::report::tune::text as tune_text;
+    pub use crate::telemetry::ceiling::beyond_caches;
+    pub use crate::telemetry::sampler::{Clock, Sampler, Subject};
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]

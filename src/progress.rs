@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::units::Bytes;
 
+/// Whether long steps say so on stderr.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Progress {
     #[default]
@@ -17,7 +18,7 @@ pub enum Progress {
 }
 
 impl Progress {
-    pub fn note(self, text: impl Display) {
+    pub(crate) fn note(self, text: impl Display) {
         if self == Self::Shown {
             // A closed stderr is no reason to stop working.
             let _ = writeln!(std::io::stderr(), "{text}");
@@ -25,7 +26,7 @@ impl Progress {
     }
 
     /// A bar that shows only on a terminal, and goes when dropped.
-    pub fn bar(self, template: &str, length: u64) -> ProgressBar {
+    pub(crate) fn bar(self, template: &str, length: u64) -> ProgressBar {
         if self == Self::Hidden {
             return ProgressBar::hidden();
         }
@@ -39,7 +40,7 @@ impl Progress {
     }
 
     /// A step that is worth a line in a log too. Its length may be unknown.
-    pub fn step(self, label: String, total: Option<Bytes>) -> ProgressBar {
+    pub(crate) fn step(self, label: String, total: Option<Bytes>) -> ProgressBar {
         if !std::io::stderr().is_terminal() {
             self.note(&label);
         }

@@ -18,6 +18,7 @@ macro_rules! count {
         pub struct $name(pub $inner);
 
         impl $name {
+            /// None at all.
             pub const ZERO: Self = Self(0);
         }
 
@@ -64,6 +65,7 @@ count!(
 );
 
 impl Tokens {
+    /// As a length or an index.
     pub fn count(self) -> usize {
         self.0 as usize
     }
@@ -91,14 +93,17 @@ impl FromStr for Bytes {
 }
 
 impl Nanos {
+    /// Of whole milliseconds.
     pub const fn from_millis(millis: u64) -> Self {
         Self(millis * 1_000_000)
     }
 
+    /// With their fraction.
     pub fn millis(self) -> f64 {
         self.0 as f64 / 1e6
     }
 
+    /// With their fraction.
     pub fn seconds(self) -> f64 {
         self.0 as f64 / 1e9
     }
@@ -130,6 +135,7 @@ impl fmt::Display for Rate {
     }
 }
 
+/// An amount of energy.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(transparent)]
@@ -156,6 +162,7 @@ pub struct Sha256(
 );
 
 impl Sha256 {
+    /// Hashes bytes that are in memory.
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self(<sha2::Sha256 as sha2::Digest>::digest(bytes).into())
     }

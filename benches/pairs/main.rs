@@ -1,6 +1,7 @@
 //! The paired measurements behind docs/performance.md. Both sides of a pair run in random order.
 
 mod bare;
+mod own_time;
 mod peer;
 
 use std::cell::RefCell;
@@ -9,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
+use llm_dyno::internals::{Clock, Sampler, Subject};
 use llm_dyno::record::{Activity, CacheType, Fill, Phase, Switch};
-use llm_dyno::telemetry::{Clock, Sampler, Subject};
 use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::{EngineKind, Rig, Settings, Source, Store, Test};
 use statrs::distribution::{Binomial, DiscreteCDF};
@@ -36,6 +37,13 @@ enum Study {
     },
     /// The rates of two of our command lines, each `run` without sampling or `bench`, as separate runs
     Commands { ours: String, baseline: String },
+    /// The seconds of one of our command lines, run in an empty folder, and the engine's part of them
+    Time {
+        #[arg(allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
+    /// The seconds of the library's calls
+    Library { model: Source },
     /// A fast-filled cache beside a computed one
     Fill {
         model: Source,
@@ -203,6 +211,8 @@ fn main() -> Result<()> {
             println!("{}", summary((0..arguments.pairs).map(ratio).collect::<Result<_>>()?));
             Ok(())
         }
+        Study::Time { words } => own_time::of_command(arguments.pairs, words),
+        Study::Library { model } => own_time::of_library(arguments.pairs, model),
         &Study::Fill { ref model, depth, fa, cache, np } => {
             let settings = Settings {
                 flash_attn: fa,

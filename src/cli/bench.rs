@@ -1,7 +1,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use super::measuring::{Measuring, Preset, nvml_library, print_notes};
 use super::test_flags::Tests;
@@ -196,20 +196,11 @@ impl Bench {
 
     fn reopen(&self, path: Option<PathBuf>, words: &[String]) -> Result<(Sweep, RecordFile)> {
         let asked = (!names_no_cases(words)).then(|| self.sweep(words)).transpose()?;
-        let folder = &self.measuring.results;
-        let path = match path {
-            Some(path) => path,
-            None => {
-                let mut candidates = RecordFile::unfinished(folder)?;
-                let newest = candidates
-                    .find(|(_, record)| asked.as_ref().is_none_or(|sweep| sweep.matches(record)));
-                newest
-                    .ok_or_else(|| {
-                        anyhow!("{} holds no unfinished sweep of this kind", folder.display())
-                    })?
-                    .0
-            }
-        };
+        let is_wanted = |record: &Record| asked.as_ref().is_none_or(|sweep| sweep.matches(record));
+        let path = path.map_or_else(
+            || RecordFile::newest_unfinished(&self.measuring.results, is_wanted),
+            Ok,
+        )?;
         let (file, record) = RecordFile::reopen(&path)?;
         let mut sweep = match asked {
             Some(sweep) => sweep,

@@ -1,13 +1,12 @@
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use super::output::{Style, say};
 use super::{Outcome, measuring};
-use crate::engine;
 use crate::model::Store;
 use crate::progress::Progress;
-use crate::record::{EngineKind, RecordFile, Settings};
+use crate::record::RecordFile;
 use crate::report;
 use crate::study::GpuCheck;
 
@@ -38,20 +37,8 @@ pub struct CheckGpu {
 
 impl CheckGpu {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
-        let first_gpu =
-            || engine::devices().into_iter().find(|device| device.is_gpu).map(|device| device.name);
-        let device = self.device.or(self.rpc.as_ref().map(|_| "RPC0".into())).or_else(first_gpu);
-        let device = device.ok_or_else(|| anyhow!("no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm"))?;
-        let has_candle = device.starts_with("CUDA") || device.starts_with("MTL");
-        let engines = [EngineKind::Llama]
-            .into_iter()
-            .chain(has_candle.then_some(EngineKind::Candle))
-            .collect();
-        let mut settings = Settings::new(EngineKind::Llama);
-        (settings.load.devices, settings.load.rpc) = (Some(vec![device]), Vec::from_iter(self.rpc));
-
+        let check = GpuCheck::on(self.device, self.rpc, self.layers, self.pairs.into())?;
         let mut file = RecordFile::create(&self.results)?;
-        let check = GpuCheck { settings, engines, layers: self.layers, pairs: self.pairs.into() };
         let record = check.run(
             &Store { progress: Progress::Shown, ..Store::default() },
             &measuring::runner(false)?,

@@ -10,7 +10,7 @@ use crate::units::Tokens;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings (comma lists and ranges; every combination runs)")]
 pub struct Grid {
-    /// Threads [default: the physical cores that this process may use]
+    /// Threads [default: the performance cores that this process may use]
     #[arg(short, long, value_name = "N", value_delimiter = ',')]
     threads: Vec<Range<u32>>,
     /// Separate sequences in one batch [default: 1]

@@ -14,8 +14,7 @@ impl<T: TryFrom<i64>> FromStr for Range<T> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let form = regex::Regex::new(r"^(-?[0-9]+)(?:-([0-9]+)(?:([+*])([0-9]+))?)?$")
-            .expect("the pattern is valid");
+        let form = regex::regex!(r"^(-?[0-9]+)(?:-([0-9]+)(?:([+*])([0-9]+))?)?$");
         let parts = form
             .captures(text.trim())
             .ok_or("expected a number, or a range such as 0-4096+1024 or 128-2048*2")?;

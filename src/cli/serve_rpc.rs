@@ -18,7 +18,7 @@ pub struct ServeRpc {
     host: Ipv4Addr,
     #[arg(short, long, default_value_t = 50052, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
-    /// Threads, for the CPU [default: the physical cores that this process may use]
+    /// Threads, for the CPU [default: the performance cores that this process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=512))]
     threads: Option<u32>,
     /// The devices to lend [default: every GPU, or else the CPU]

@@ -7,7 +7,7 @@ use super::{Outcome, lists};
 use crate::progress::Progress;
 use crate::record::{RecordFile, Settings};
 use crate::report;
-use crate::study::{self, Case, TuneStudy};
+use crate::study::{Case, TuneStudy};
 use crate::units::Nanos;
 
 /// Find the fastest settings for this machine
@@ -42,17 +42,7 @@ impl Tune {
         if grid.settings(plain(&listed[0]))?.len() > 1 {
             return Ok((listed, defaults));
         }
-        let longest = study.tests.iter().map(|test| test.n_prompt).max().unwrap_or_default();
-        let mut candidates = Vec::new();
-        for case in listed {
-            let mut own = Vec::new();
-            for tried in study::default_grid(&case.settings, longest) {
-                let settings = grid.without_lists(tried)?;
-                own.extend((!own.contains(&settings)).then_some(settings));
-            }
-            candidates.extend(own.into_iter().map(|settings| Case { settings, ..case.clone() }));
-        }
-        Ok((candidates, defaults))
+        Ok((study.own_candidates(&listed, |tried| grid.without_lists(tried))?, defaults))
     }
 
     pub fn run(self, words: &[String]) -> Result<Outcome> {

@@ -64,6 +64,7 @@ impl Loader for Fake {
                 layers: 1,
                 ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU))
             }],
+            graph_parts: None,
             ignored_window: None,
         };
         let (position, mark) = (Tokens::ZERO, Tokens::ZERO);

@@ -10,6 +10,10 @@ mod timestamps;
 use std::ops::Range;
 use std::time::Instant;
 
+pub use crate::native::backend::{Device, devices, has_gpu};
+pub use crate::native::vocabulary::Vocabulary;
+pub(crate) use candle::product::Products as CandleProducts;
+
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{
@@ -193,16 +197,26 @@ pub trait Loader {
     }
 }
 
-pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
+/// What is known of an engine before it has a model.
+struct Maker {
+    loader: fn(Model) -> Box<dyn Loader>,
+    build: fn() -> EngineBuild,
+}
+
+fn maker(engine: EngineKind) -> Maker {
     match engine {
-        EngineKind::Llama => Box::new(llama::LlamaLoader::new(model.clone())),
-        EngineKind::Candle => Box::new(candle::CandleLoader::new(model.clone())),
+        EngineKind::Llama => llama::MAKER,
+        EngineKind::Candle => candle::MAKER,
     }
 }
 
-pub use crate::native::backend::{Device, devices, has_gpu};
-pub use crate::native::vocabulary::Vocabulary;
-pub(crate) use candle::product::Products as CandleProducts;
+pub fn loader(model: &Model, engine: EngineKind) -> Box<dyn Loader> {
+    (maker(engine).loader)(model.clone())
+}
+
+pub fn build(engine: EngineKind) -> EngineBuild {
+    (maker(engine).build)()
+}
 
 /// Serves llama.cpp's RPC until the process ends. Without `devices`: every GPU, or else the CPU.
 pub fn serve_rpc(
@@ -212,11 +226,4 @@ pub fn serve_rpc(
 ) -> Result<std::convert::Infallible> {
     devices.iter().try_for_each(|device| backends::require_feature(device))?;
     crate::native::rpc::serve(address, devices, threads)
-}
-
-pub fn build(engine: EngineKind) -> EngineBuild {
-    match engine {
-        EngineKind::Llama => llama::build(),
-        EngineKind::Candle => candle::build(),
-    }
 }

@@ -1,6 +1,6 @@
 //! Reads a result file of any format that we know, by its content.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -37,7 +37,8 @@ pub struct Document {
     pub record: Option<Record>,
     /// Present if its summaries were to be checked.
     pub audit: Option<Audit>,
-    setups: HashSet<Rc<Setup>>,
+    /// Each as it was read, and without personal names.
+    setups: HashMap<Setup, Rc<Setup>>,
 }
 
 impl Document {
@@ -133,12 +134,18 @@ impl Document {
     }
 
     /// Rows mostly have the set-up of some row before them, and share it.
-    pub(super) fn push(&mut self, entry: Entry, setup: Setup) {
-        let setup = self.setups.get(&setup).cloned().unwrap_or_else(|| {
-            let new = Rc::new(setup);
-            self.setups.insert(new.clone());
-            new
-        });
+    pub(super) fn push(&mut self, mut entry: Entry, setup: Setup) {
+        let redactor = Redactor::for_this_machine();
+        let public = |setup: &Setup| {
+            let redact = |key: &str, value| {
+                if key == "model_filename" { redactor.path(value) } else { redactor.text(value) }
+            };
+            Rc::new(setup.iter().map(|(&key, value)| (key, redact(key, value))).collect())
+        };
+        let setup = self.setups.entry(setup).or_insert_with_key(public).clone();
+        for text in [&mut entry.model, &mut entry.error].into_iter().flatten() {
+            *text = redactor.text(text);
+        }
         self.entries.push(Entry { setup, ..entry });
     }
 }

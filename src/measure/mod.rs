@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use crate::engine::{self, Engine};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::record::{Fill, Input, Memory, Phase, Settings, Test};
+use crate::record::{Effective, Fill, Input, Memory, Phase, Settings, Test};
 use crate::units::Tokens;
 pub use input::TEXT;
 use input::TokenSource;
@@ -39,11 +39,18 @@ impl Rig {
         Self::new(engine, settings.input_for(&model.info.facts))
     }
 
+    #[doc(hidden)]
     pub fn new(engine: Box<dyn Engine>, input: Input) -> Result<Self> {
         let source = TokenSource::new(engine.as_ref(), input)?;
         Ok(Self { engine, source, tokens: Vec::new(), base: (Tokens::ZERO, Fill::Computed) })
     }
 
+    /// The settings as the engine resolved them, and where it put the layers.
+    pub fn effective(&self) -> &Effective {
+        self.engine.effective()
+    }
+
+    #[doc(hidden)]
     pub fn engine(&mut self) -> &mut dyn Engine {
         self.engine.as_mut()
     }

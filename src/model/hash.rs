@@ -19,8 +19,10 @@ use crate::units::{Bytes, Sha256};
 /// Small enough to still be in the CPU's cache when it is hashed.
 const BUFFER: usize = 256 << 10;
 
-/// The coarsest clock among file systems. A file can change again within it and keep its times.
-const CLOCK_STEP: Duration = Duration::from_secs(2);
+/// A file can change again within a step of its file system's clock, and keep its times. These are
+/// the coarsest steps, of clocks that count whole seconds and of the others.
+const COARSE_STEP: Duration = Duration::from_secs(2);
+const FINE_STEP: Duration = Duration::from_millis(50);
 
 pub(super) fn absorb(
     digest: &mut impl Digest,
@@ -105,23 +107,46 @@ impl Stamp {
     }
 }
 
+/// Whether a write at `later` or after it would get another time than `time`.
+fn has_settled(time: Duration, later: Duration) -> bool {
+    time + if time.subsec_nanos() == 0 { COARSE_STEP } else { FINE_STEP } < later
+}
+
+fn note_of(path: &Path) -> Result<PathBuf> {
+    let key = Sha256::of(path.canonicalize().cannot("read", path)?.as_os_str().as_encoded_bytes());
+    Ok(files::cache_folder().join("hashes").join(key.to_string()))
+}
+
+/// Without the note, the next run only takes longer.
+fn remember(path: &Path, stamp: Stamp, sha256: Sha256) {
+    let write =
+        |note: PathBuf| files::write_json_lazily(&note, &(stamp, sha256), Existing::Replace);
+    let _ = note_of(path).and_then(write);
+}
+
+/// Keeps the hash of a file of our own that was hashed as `before`, and has just been moved to `path`.
+pub(super) fn remember_moved(path: &Path, before: &Stamp, sha256: Sha256) {
+    if let Ok(now) = Stamp::of(path)
+        && now == (Stamp { changed: now.changed, ..before.clone() })
+        && has_settled(before.modified, now.changed)
+    {
+        remember(path, now, sha256);
+    }
+}
+
 /// Hashes the files that have changed since they were last hashed.
 pub(super) fn remembered(paths: &[PathBuf], progress: Progress) -> Result<Vec<Sha256>> {
     let bar = progress.bytes("hashing".into(), Bytes::ZERO);
     let hash = |path: &PathBuf| {
-        let real = path.canonicalize().cannot("read", path)?;
-        let key = Sha256::of(real.as_os_str().as_encoded_bytes());
-        let note = files::cache_folder().join("hashes").join(key.to_string());
         let stamp = Stamp::of(path)?;
-        match files::read_json::<(Stamp, Sha256)>(&note) {
+        match files::read_json::<(Stamp, Sha256)>(&note_of(path)?) {
             Ok((noted, sha256)) if noted == stamp => return Ok(sha256),
             _ => bar.inc_length(stamp.size.0),
         }
-        let had_settled = stamp.changed + CLOCK_STEP < since_epoch(SystemTime::now());
+        let had_settled = has_settled(stamp.changed, since_epoch(SystemTime::now()));
         let sha256 = of_file(path, &bar)?;
         if had_settled {
-            // Without the note, the next run only takes longer.
-            let _ = files::write_json(&note, &(stamp, sha256), Existing::Replace);
+            remember(path, stamp, sha256);
         }
         Ok(sha256)
     };

@@ -32,6 +32,7 @@ pub(super) const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/";
 /// Multimodal checkpoints keep the language model's tensors under this.
 const TEXT_PREFIX: &str = "language_model.";
 
+/// The files of one model on this machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelFiles {
     pub format: Format,
@@ -203,7 +204,7 @@ impl ModelFiles {
         self.path().with_file_name(name)
     }
 
-    pub fn tokenizer(&self) -> PathBuf {
+    pub(crate) fn tokenizer(&self) -> PathBuf {
         self.beside(TOKENIZER)
     }
 
@@ -216,7 +217,7 @@ impl ModelFiles {
     }
 
     /// The config of safetensors that hold plain floats.
-    pub fn config(&self) -> Result<Config> {
+    pub(crate) fn config(&self) -> Result<Config> {
         Config::read(&self.beside(CONFIG))?.of_plain_floats()
     }
 
@@ -236,11 +237,12 @@ impl ModelFiles {
     }
 
     /// Checks the safetensors against the config, and returns the prefix of their names.
-    pub fn check_tensors(&self, config: &Config) -> Result<&'static str> {
+    pub(crate) fn check_tensors(&self, config: &Config) -> Result<&'static str> {
         super::convert::locate(&super::blueprint::Blueprint::of(config)?, self)?;
         Ok(self.text_tensors()?.1)
     }
 
+    /// Reads the headers, and checks that no file is cut short.
     pub fn facts(&self) -> Result<ModelFacts> {
         let (mut facts, tensors) = match self.format {
             Format::Gguf => self.gguf_facts()?,

@@ -45,6 +45,7 @@ impl Matrix {
 
 impl ModelFiles {
     /// Layer by layer, then the output head. Of experts, it gives one. Safetensors are given as f32.
+    #[doc(hidden)]
     pub fn matrices(&self) -> Result<Vec<Matrix>> {
         let mut tensors = Vec::new();
         if self.format == Format::Gguf {

@@ -17,15 +17,16 @@ mod synth;
 
 use serde::{Deserialize, Serialize};
 
-pub use config::Config;
+pub(crate) use config::Config;
 pub use hub::{HubAccess, HubModel};
 pub use local::ModelFiles;
-pub use matrices::Matrix;
+pub(crate) use matrices::Matrix;
 pub use output::{Made, Output};
 pub use quantize::{Recipe, quantize};
 pub use store::{Source, Store};
 pub use synth::{Synthetic, synthesize};
 
+pub use crate::files::Existing;
 pub use crate::native::quantizer::{Quant, QuantizeOptions};
 
 use crate::error::{Error, Result};

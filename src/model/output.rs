@@ -13,6 +13,7 @@ use crate::progress::Progress;
 use crate::record::Format;
 use crate::units::Sha256;
 
+/// Where a made model goes.
 #[derive(Clone, Debug)]
 pub struct Output {
     pub path: PathBuf,
@@ -33,6 +34,7 @@ pub(super) fn tool_version() -> String {
 }
 
 impl Output {
+    /// One that replaces nothing.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), existing: Existing::Keep }
     }
@@ -97,7 +99,7 @@ impl Output {
 
         let draft = workshop.folder().join("draft");
         write(&draft)?;
-        let drafts = files::list(&draft)?;
+        let (drafts, stamp) = (files::list(&draft)?, hash::Stamp::of(&draft)?);
         let bar = progress.bytes(
             "hashing".into(),
             drafts.iter().map(|path| files::size(path)).sum::<Result<_>>()?,
@@ -124,6 +126,9 @@ impl Output {
         files::write_json(&manifest_draft, &manifest, Existing::Replace)?;
         workshop.deliver(&manifest_draft, &manifest_path, Existing::Replace)?;
         workshop.deliver(&draft, &self.path, self.existing)?;
+        if !makes_folder {
+            hash::remember_moved(&self.path, &stamp, manifest.contents.files[0].sha256);
+        }
         Ok(made(manifest))
     }
 

@@ -14,6 +14,7 @@ use crate::progress::Progress;
 use crate::record::{Format, default_threads};
 use crate::units::Bytes;
 
+/// How to quantize. A [`Quant`] converts into the usual one.
 #[derive(Clone, Debug)]
 pub struct Recipe {
     pub options: QuantizeOptions,
@@ -115,6 +116,7 @@ fn plan(shards: &[PathBuf], options: &QuantizeOptions) -> Result<Bytes> {
     Ok(tensors.iter().zip(kinds).map(|(tensor, kind)| kind.size_of(tensor.elements())).sum())
 }
 
+/// Writes a GGUF of the recipe's type, and beside it a manifest with its lineage.
 pub fn quantize(
     source: &ModelFiles,
     recipe: &Recipe,

@@ -18,6 +18,7 @@ use crate::units::Sha256;
 const DEFAULT_MANIFEST: &str = include_str!("../../models/SmolLM2-135M-Instruct.json");
 const DEFAULT_QUANT: &str = "Q4_0";
 
+/// Where a model comes from. It parses from what `-m` takes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Source {
     /// SmolLM2-135M-Instruct at a pinned commit, as Q4_0.
@@ -62,6 +63,7 @@ pub struct Store {
 }
 
 impl Store {
+    /// Finds, checks and hashes a model. An untouched file is hashed only once.
     pub fn get(&self, source: &Source) -> Result<Model> {
         let (name, path) = self.locate(source, true)?;
         let model = self.open(name, &path)?;
@@ -115,7 +117,7 @@ impl Store {
     }
 
     /// Gets the very bytes that a record describes, by the name that it has for them.
-    pub fn get_again(&self, info: &ModelInfo) -> Result<Model> {
+    pub(crate) fn get_again(&self, info: &ModelInfo) -> Result<Model> {
         let source = match (info.name.parse()?, info.name.strip_prefix("~/"), dirs::home_dir()) {
             (Source::Hub(model), ..) => Source::Hub(HubModel {
                 revision: info.origin.clone().map(|origin| origin.revision),

@@ -249,6 +249,15 @@ impl Context {
         unsafe { sys::llama_n_rs_seq(self.raw) > 0 }
     }
 
+    /// The stretches, each on one device, of the last graph that was planned: at first, a prompt's.
+    pub fn graph_parts(&self) -> usize {
+        unsafe extern "C" {
+            fn dyno_graph_splits(context: *const sys::llama_context) -> std::ffi::c_int;
+        }
+        // SAFETY: see `capacity`.
+        unsafe { dyno_graph_splits(self.raw) as usize }
+    }
+
     pub fn threads(&self) -> u32 {
         // SAFETY: see `capacity`.
         unsafe { sys::llama_n_threads(self.raw) as u32 }

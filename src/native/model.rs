@@ -1,7 +1,7 @@
 //! A model loaded by llama.cpp.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
+use std::ffi::{CString, c_char};
 use std::path::PathBuf;
 use std::ptr;
 
@@ -20,6 +20,8 @@ pub enum Allocation {
     Real,
     /// Sizes only: such a model and its contexts account for memory, and cannot compute.
     DryRun,
+    /// As a dry run, with blank tokens in place of the vocabulary, which is most of a dry run's time.
+    SizesOnly,
     /// With the MTP heads, which are otherwise left in the file.
     WithHeads,
     VocabularyOnly,
@@ -48,6 +50,7 @@ struct Params {
     _split: Vec<f32>,
     _patterns: Vec<CString>,
     _overrides: Vec<sys::llama_model_tensor_buft_override>,
+    metadata: Vec<sys::llama_model_kv_override>,
 }
 
 const END_OF_OVERRIDES: sys::llama_model_tensor_buft_override =
@@ -116,7 +119,25 @@ impl Params {
             _split: split,
             _patterns: patterns,
             _overrides: overrides,
+            metadata: Vec::new(),
         })
+    }
+
+    /// Has the model read as one without a tokenizer, whose size a key then gives.
+    fn blank_vocabulary(&mut self, architecture: &str, tokens: u32) {
+        fn padded(text: &str) -> [c_char; 128] {
+            std::array::from_fn(|at| text.bytes().take(127).nth(at).unwrap_or(0) as c_char)
+        }
+        // SAFETY: all zeros is a valid entry, whose empty key ends the list.
+        let [mut kind, mut size, end]: [sys::llama_model_kv_override; 3] =
+            unsafe { std::mem::zeroed() };
+        (kind.tag, kind.key) = (sys::LLAMA_KV_OVERRIDE_TYPE_STR, padded("tokenizer.ggml.model"));
+        kind.__bindgen_anon_1.val_str = padded("none");
+        (size.tag, size.key) =
+            (sys::LLAMA_KV_OVERRIDE_TYPE_INT, padded(&format!("{architecture}.vocab_size")));
+        size.__bindgen_anon_1.val_i64 = tokens.into();
+        self.metadata = vec![kind, size, end];
+        self.raw.kv_overrides = self.metadata.as_ptr();
     }
 }
 
@@ -169,8 +190,23 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
 
 impl Model {
     pub fn load(shards: &[PathBuf], load: &LoadSettings, allocation: Allocation) -> Result<Self> {
+        Self::with_params(shards, Params::new(load)?, allocation)
+    }
+
+    /// `tokens` is the size of its vocabulary.
+    pub fn sizes_only(
+        shards: &[PathBuf],
+        load: &LoadSettings,
+        architecture: &str,
+        tokens: u32,
+    ) -> Result<Self> {
         let mut params = Params::new(load)?;
-        if allocation == Allocation::DryRun {
+        params.blank_vocabulary(architecture, tokens);
+        Self::with_params(shards, params, Allocation::SizesOnly)
+    }
+
+    fn with_params(shards: &[PathBuf], mut params: Params, allocation: Allocation) -> Result<Self> {
+        if matches!(allocation, Allocation::DryRun | Allocation::SizesOnly) {
             params.raw.no_alloc = true;
             params.raw.load_mode = sys::LLAMA_LOAD_MODE_NONE;
         }
@@ -205,7 +241,7 @@ impl Model {
         &self.safe
     }
 
-    pub(super) fn allocation(&self) -> Allocation {
+    pub fn allocation(&self) -> Allocation {
         self.allocation
     }
 

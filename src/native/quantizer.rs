@@ -31,16 +31,23 @@ macro_rules! quants {
 }
 
 impl Quant {
+    /// Unquantized.
     pub const F32: Self = Self { name: "F32", file_type: sys::LLAMA_FTYPE_ALL_F32 };
+    /// Unquantized.
     pub const F16: Self = Self { name: "F16", file_type: sys::LLAMA_FTYPE_MOSTLY_F16 };
+    /// Unquantized.
     pub const BF16: Self = Self { name: "BF16", file_type: sys::LLAMA_FTYPE_MOSTLY_BF16 };
+    /// The default model's.
     pub const Q4_0: Self = Self { name: "Q4_0", file_type: sys::LLAMA_FTYPE_MOSTLY_Q4_0 };
+    /// What a GGUF repository gives unasked.
     pub const Q4_K_M: Self = Self { name: "Q4_K_M", file_type: sys::LLAMA_FTYPE_MOSTLY_Q4_K_M };
+    /// llama.cpp's quantizer gives it only to experts.
     pub const MXFP4: Self =
         Self { name: "MXFP4_MOE", file_type: sys::LLAMA_FTYPE_MOSTLY_MXFP4_MOE };
     /// llama.cpp runs it, but its quantizer does not make it.
     pub const NVFP4: Self = Self { name: "NVFP4", file_type: sys::LLAMA_FTYPE_MOSTLY_NVFP4 };
 
+    /// Each parses from its name.
     #[rustfmt::skip]
     pub const ALL: &[Self] = quants![
         "F32" LLAMA_FTYPE_ALL_F32, "F16" LLAMA_FTYPE_MOSTLY_F16, "BF16" LLAMA_FTYPE_MOSTLY_BF16,
@@ -63,16 +70,16 @@ impl Quant {
     ];
 
     /// The value of `general.file_type`.
-    pub fn file_type(self) -> u32 {
+    pub(crate) fn file_type(self) -> u32 {
         self.file_type as _
     }
 
-    pub fn of_file_type(file_type: u64) -> Option<Self> {
+    pub(crate) fn of_file_type(file_type: u64) -> Option<Self> {
         Self::ALL.iter().copied().find(|quant| u64::from(quant.file_type()) == file_type)
     }
 
     /// The type of every matrix, if this recipe quantizes nothing.
-    pub fn float_type(self) -> Option<TensorType> {
+    pub(crate) fn float_type(self) -> Option<TensorType> {
         let floats = [
             (Self::F32, TensorType::F32),
             (Self::F16, TensorType::F16),

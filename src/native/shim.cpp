@@ -27,6 +27,10 @@ extern "C" void dyno_set_eval_callback(const llama_context * context, ggml_backe
     ggml_backend_sched_set_eval_callback(context->get_sched(), callback, user);
 }
 
+extern "C" int dyno_graph_splits(const llama_context * context) {
+    return ggml_backend_sched_get_n_splits(context->get_sched());
+}
+
 extern "C" void dyno_memory_breakdown(
         const llama_context * context,
         void (*each)(void *, ggml_backend_buffer_type_t, size_t, size_t, size_t), void * user) {

@@ -7,6 +7,7 @@ use crate::units::{Bytes, Nanos, Rate, Tokens};
 /// A burst in which one kind of step took this much longer than the other was interrupted.
 const DISTURBED: f64 = 1.25;
 
+/// A profile's mean step.
 pub struct Breakdown<'a> {
     pub profile: &'a Profile,
     pub row: &'a Row,
@@ -34,11 +35,13 @@ pub struct Total {
 }
 
 impl Total {
+    /// Of weights and caches read.
     pub fn gb_per_s(&self) -> Option<f64> {
         let bytes = self.bytes.filter(|&bytes| bytes > Bytes::ZERO && self.counted_ns > 0.0)?;
         Some(bytes.0 as f64 / self.counted_ns)
     }
 
+    /// In 10^9 operations a second.
     pub fn gops(&self) -> Option<f64> {
         Some(self.operations.filter(|_| self.counted_ns > 0.0)? as f64 / self.counted_ns)
     }
@@ -78,6 +81,7 @@ impl<'a> Breakdown<'a> {
         })
     }
 
+    /// In order, each with its nanoseconds in one step.
     pub fn kernels(&self) -> impl Iterator<Item = (&'a Kernel, f64)> {
         self.profile.listing.kernels.iter().zip(self.times_ns.iter().copied())
     }
@@ -94,7 +98,7 @@ impl<'a> Breakdown<'a> {
         }
     }
 
-    pub fn add(&self, total: &mut Total, kernel: &Kernel, time_ns: f64) {
+    pub(crate) fn add(&self, total: &mut Total, kernel: &Kernel, time_ns: f64) {
         total.count += 1;
         total.time_ns += time_ns;
         let Some(Work { bytes, operations, is_integer }) = kernel.work else { return };
@@ -114,6 +118,7 @@ impl<'a> Breakdown<'a> {
         }
     }
 
+    /// Of the whole observed step.
     pub fn total(&self) -> Total {
         let mut total = Total::default();
         self.kernels().for_each(|(kernel, time)| self.add(&mut total, kernel, time));
@@ -130,14 +135,17 @@ impl<'a> Breakdown<'a> {
         Rate(f64::from(self.tokens().0) * 1e9 / step_ns)
     }
 
+    /// Of unobserved steps.
     pub fn rate(&self) -> Rate {
         self.rate_at(self.step_ns)
     }
 
+    /// Of weights and caches, read in an unobserved step.
     pub fn gb_per_s(&self) -> Option<f64> {
         Some(self.profile.listing.bytes?.0 as f64 / self.step_ns)
     }
 
+    /// That speed over the measured bandwidth.
     pub fn bandwidth_utilisation(&self) -> Option<f64> {
         Some(self.gb_per_s()? / self.ceiling()?.read_gb_per_s)
     }
@@ -153,6 +161,7 @@ impl<'a> Breakdown<'a> {
         Some((bound, self.rate_at(reading.max(share * total.counted_ns))))
     }
 
+    /// Whether the step's bytes fit in the CPU's last-level caches.
     pub fn fits_in_cache(&self) -> Option<bool> {
         Some(self.profile.listing.bytes? <= self.ceiling()?.cache_bytes?)
     }

@@ -48,6 +48,7 @@ impl Rules {
         Some(if agree { typical } else { total })
     }
 
+    /// That of the ratio, within the margin.
     pub fn verdict(&self, row: &Row, baseline: &Row) -> Verdict {
         self.ratio(row, baseline).map_or(Verdict::Inconclusive, |it| it.verdict(self.margin))
     }
@@ -64,6 +65,7 @@ pub struct Comparison {
     pub text_sha256: Option<Sha256>,
 }
 
+/// One model and set-up in a comparison.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Variant {
@@ -96,14 +98,17 @@ impl std::ops::AddAssign for Quality {
 }
 
 impl Quality {
+    /// Of the text.
     pub fn perplexity(&self) -> f64 {
         (self.surprise / self.tokens as f64).exp()
     }
 
+    /// The mean for a token, in nats.
     pub fn kl_divergence(&self) -> f64 {
         self.divergence / self.tokens as f64
     }
 
+    /// The share of tokens at which the likeliest was the baseline's.
     pub fn top_agreement(&self) -> f64 {
         self.agreements as f64 / self.tokens as f64
     }
@@ -154,6 +159,7 @@ pub struct Tuning {
     pub defaults: usize,
 }
 
+/// One set-up that `tune` tried.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Candidate {
@@ -162,6 +168,7 @@ pub struct Candidate {
     pub fate: Fate,
 }
 
+/// How far a candidate got.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
@@ -180,7 +187,7 @@ pub enum Fate {
 
 impl Tuning {
     /// A finalist's row of fresh samples.
-    pub fn final_row<'a>(&self, record: &'a Record, candidate: usize) -> Option<&'a Row> {
+    pub(crate) fn final_row<'a>(&self, record: &'a Record, candidate: usize) -> Option<&'a Row> {
         match self.candidates[candidate].fate {
             Fate::Finalist(row) => record.rows.get(row),
             _ => None,

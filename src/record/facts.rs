@@ -33,6 +33,7 @@ pub struct ModelFacts {
 }
 
 impl ModelFacts {
+    /// Without the file's header.
     pub fn weight_bytes(&self) -> Bytes {
         self.tensor_types.values().copied().sum()
     }
@@ -46,11 +47,13 @@ impl ModelFacts {
         Vec::from_iter(types.into_iter().map(|(name, _)| name.as_str())).join("+")
     }
 
+    /// Over all tensors.
     pub fn bits_per_weight(&self) -> f64 {
         self.weight_bytes().0 as f64 * 8.0 / self.n_params as f64
     }
 }
 
+/// Which model it was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct ModelInfo {
@@ -73,6 +76,7 @@ impl ModelInfo {
     }
 }
 
+/// Which engine it was.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct EngineBuild {
@@ -100,6 +104,9 @@ pub struct Effective {
     pub compute_type: String,
     /// Each device that the engine put anything on.
     pub placement: Vec<Placed>,
+    /// The stretches of a prompt's graph that each run on one device, where the engine tells.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub graph_parts: Option<usize>,
     /// Context beyond which this engine does not compute the model as it was trained.
     pub ignored_window: Option<Tokens>,
 }
@@ -125,14 +132,16 @@ pub struct Placed {
 }
 
 impl Placed {
+    /// A device with nothing on it.
     pub fn on(device: impl Into<String>) -> Self {
         Self { device: device.into(), ..Self::default() }
     }
 
-    pub fn is_cpu(&self) -> bool {
+    pub(crate) fn is_cpu(&self) -> bool {
         self.device == CPU
     }
 
+    /// Weights, cache and buffers.
     pub fn total_bytes(&self) -> Option<Bytes> {
         Some(self.weights_bytes? + self.cache_bytes? + self.compute_bytes?)
     }
@@ -145,18 +154,20 @@ impl Effective {
     }
 
     /// The devices that compute: the CPU only if it has a layer.
-    pub fn working(&self) -> impl Iterator<Item = &Placed> {
+    pub(crate) fn working(&self) -> impl Iterator<Item = &Placed> {
         self.placement.iter().filter(|placed| placed.layers > 0 || !placed.is_cpu())
     }
 
+    /// Whether no other device has a layer or a buffer.
     pub fn is_cpu_only(&self) -> bool {
         self.gpus().next().is_none()
     }
 
-    pub fn has_cpu_layers(&self) -> bool {
+    pub(crate) fn has_cpu_layers(&self) -> bool {
         self.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0)
     }
 
+    /// The output head counts as one.
     pub fn gpu_layers(&self) -> u32 {
         self.gpus().map(|gpu| gpu.layers).sum()
     }
@@ -177,6 +188,7 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
+    /// KV cache and recurrent state.
     pub fn cache(&self) -> Bytes {
         self.kv_bytes.into_iter().chain(self.recurrent_bytes).sum()
     }
@@ -186,6 +198,7 @@ impl DeviceMemory {
         self.cache() + self.compute_bytes.unwrap_or_default()
     }
 
+    /// With each weight once.
     pub fn total(&self) -> Bytes {
         self.context() + self.weights_bytes.unwrap_or_default()
     }
@@ -206,10 +219,12 @@ impl Memory {
         self.devices.iter().map(kind).sum()
     }
 
+    /// Over all devices.
     pub fn kv_bytes(&self) -> Option<Bytes> {
         self.sum(|device| device.kv_bytes)
     }
 
+    /// Over all devices, with each weight once.
     pub fn total(&self) -> Bytes {
         self.devices.iter().map(DeviceMemory::total).sum()
     }

@@ -1,14 +1,16 @@
 //! The machine that a record was taken on.
 
-use std::collections::{BTreeMap, HashSet};
-use std::num::NonZero;
-use std::sync::OnceLock;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{
+    CpuRefreshKind, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
+};
 
+use super::cores::{Cores, usable_cpus};
 use crate::units::Bytes;
 
+/// What about a machine bears on rates. It holds no name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Machine {
@@ -19,6 +21,9 @@ pub struct Machine {
     pub usable_cpus: usize,
     /// Physical cores under the affinity mask.
     pub allowed_cores: usize,
+    /// Those of them that are much slower than the rest, and get no thread by default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub efficiency_cores: Option<usize>,
     /// The vector instructions that the CPU offers, by llama.cpp's names.
     pub instructions: Vec<String>,
     pub memory_bytes: Bytes,
@@ -28,9 +33,10 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn detect() -> Self {
+    pub(crate) fn detect() -> Self {
         let system =
             System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+        let cores = Cores::allowed();
         let brand = system.cpus().first().map(|cpu| cpu.brand().trim());
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
@@ -40,7 +46,8 @@ impl Machine {
             architecture: std::env::consts::ARCH.to_owned(),
             physical_cores: num_cpus::get_physical(),
             usable_cpus: usable_cpus(),
-            allowed_cores: allowed_cores(),
+            allowed_cores: cores.all,
+            efficiency_cores: Some(cores.all - cores.fast).filter(|&count| count > 0),
             instructions: instructions(),
             memory_bytes: HostMemory::read().total,
             os: System::long_os_version(),
@@ -92,81 +99,21 @@ pub struct HostMemory {
 impl HostMemory {
     pub fn read() -> Self {
         let ram = MemoryRefreshKind::nothing().with_ram();
-        Self::of(&System::new_with_specifics(RefreshKind::nothing().with_memory(ram)))
+        Self::of(&mut System::new_with_specifics(RefreshKind::nothing().with_memory(ram)))
     }
 
-    pub(crate) fn of(system: &System) -> Self {
+    pub(crate) fn of(system: &mut System) -> Self {
         let (mut total, mut available) = (system.total_memory(), system.available_memory());
-        if let Some(group) = system.cgroup_limits() {
+        let own = sysinfo::Pid::from_u32(std::process::id());
+        let nothing = ProcessRefreshKind::nothing().without_tasks();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, nothing);
+        // A container's group is the root. That of systemd or Slurm lies below it.
+        let groups =
+            [system.cgroup_limits(), system.process(own).and_then(sysinfo::Process::cgroup_limits)];
+        for group in groups.into_iter().flatten() {
             total = total.min(group.total_memory);
             available = available.min(group.total_memory.saturating_sub(group.rss));
         }
         Self { total: Bytes(total), available: Bytes(available) }
-    }
-}
-
-fn usable_cpus() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZero::get)
-}
-
-/// One thread per physical core that this process may use, within its CPU quota.
-pub fn default_threads() -> u32 {
-    static THREADS: OnceLock<u32> = OnceLock::new();
-    *THREADS.get_or_init(|| allowed_cores().min(usable_cpus()) as u32)
-}
-
-fn read_file(path: &str) -> Option<String> {
-    std::fs::read_to_string(path).ok()
-}
-
-fn allowed_cores() -> usize {
-    linux_cores(read_file).unwrap_or_else(num_cpus::get_physical)
-}
-
-#[cfg(target_os = "linux")]
-pub(crate) fn allowed_cpus() -> Option<Vec<usize>> {
-    affinity_mask(read_file)
-}
-
-fn affinity_mask(read: impl Fn(&str) -> Option<String>) -> Option<Vec<usize>> {
-    let status = read("/proc/self/status")?;
-    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?;
-    let mut cpus = Vec::new();
-    for range in allowed.trim().split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend(first.parse::<usize>().ok()?..=last.parse().ok()?);
-    }
-    Some(cpus)
-}
-
-/// Counts the cores under the affinity mask. Two hyperthreads of one core count once.
-fn linux_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
-    // The mask may name CPUs that are offline, and so have no topology.
-    let siblings =
-        |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-    let cores: HashSet<_> = affinity_mask(&read)?.into_iter().filter_map(siblings).collect();
-    (!cores.is_empty()).then_some(cores.len())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn hyperthreads_under_the_mask_count_once() {
-        // Four cores; CPUs n and n + 4 share one.
-        let cores_under = |mask: &str| {
-            linux_cores(|path| match path.strip_prefix("/sys/devices/system/cpu/cpu") {
-                None => Some(format!("Name:\tx\nCpus_allowed_list:\t{mask}\n")),
-                Some(rest) => {
-                    let cpu: usize = rest.split('/').next()?.parse().ok()?;
-                    (cpu < 8).then(|| format!("{},{}\n", cpu % 4, cpu % 4 + 4))
-                }
-            })
-        };
-        assert_eq!(cores_under("0-7"), Some(4));
-        assert_eq!(cores_under("0-63"), Some(4));
-        assert_eq!(cores_under("0,4"), Some(1));
-        assert_eq!(cores_under("0-1,6"), Some(3));
     }
 }

@@ -3,6 +3,7 @@
 mod breakdown;
 mod choices;
 mod comparison;
+mod cores;
 mod facts;
 mod machine;
 mod profile;
@@ -24,12 +25,14 @@ use serde::{Deserialize, Serialize};
 pub use breakdown::{Breakdown, Total};
 pub use choices::*;
 pub use comparison::*;
-pub use facts::*;
 #[cfg(target_os = "linux")]
-pub(crate) use machine::allowed_cpus;
-pub use machine::{HostMemory, Machine, default_threads};
+pub(crate) use cores::allowed_cpus;
+pub use cores::default_threads;
+pub use facts::*;
+pub(crate) use machine::HostMemory;
+pub use machine::Machine;
 pub use profile::*;
-pub use redact::Redactor;
+pub(crate) use redact::Redactor;
 pub use request::*;
 pub use row::*;
 pub use run::*;
@@ -42,6 +45,7 @@ use crate::units::{Bytes, Nanos, Tokens};
 const FORMAT: &str = "llm-dyno-record";
 const VERSION: u32 = 1;
 
+/// All that one study measured. docs/records.md describes its keys.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Record {
@@ -79,6 +83,7 @@ pub struct Record {
     pub tunings: Vec<Tuning>,
 }
 
+/// A condition that was tested, with what was seen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Check {
@@ -121,7 +126,11 @@ pub struct MemoryRow {
 }
 
 impl Record {
-    pub fn new(command: &[String], builds: Vec<EngineBuild>, models: Vec<ModelInfo>) -> Self {
+    pub(crate) fn new(
+        command: &[String],
+        builds: Vec<EngineBuild>,
+        models: Vec<ModelInfo>,
+    ) -> Self {
         let redactor = Redactor::for_this_machine();
         let models = models.iter().map(|model| redactor.model(model)).collect();
         let mut machine = Machine::detect();
@@ -177,6 +186,7 @@ impl Record {
         Cow::Owned(public)
     }
 
+    /// The engine build that ran a row.
     pub fn build_for<'a>(&'a self, row: &'a Row) -> Option<&'a EngineBuild> {
         row.build.iter().chain(&self.builds).find(|build| build.engine == row.settings.engine)
     }
@@ -187,10 +197,12 @@ impl Record {
         Some(row.rate_of(&probe.pass)?.0 / row.estimate(None)?.mean.0)
     }
 
+    /// Whether every row has its result or has failed.
     pub fn is_finished(&self) -> bool {
         self.rows.iter().all(|row| row.status != Status::Pending)
     }
 
+    /// Whether any row or check failed.
     pub fn has_failures(&self) -> bool {
         let rows = self.rows.iter().map(|row| &row.status);
         let mut all = rows.chain(self.memory.iter().map(|row| &row.status));

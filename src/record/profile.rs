@@ -27,6 +27,7 @@ pub struct Kernel {
     pub work: Option<Work>,
 }
 
+/// What a kernel has to do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Work {
@@ -39,11 +40,11 @@ pub struct Work {
 }
 
 impl Kernel {
-    pub const BEFORE: &str = "(before the graph)";
-    pub const BETWEEN: &str = "(between kernels)";
-    pub const AFTER: &str = "(after the graph)";
+    pub(crate) const BEFORE: &str = "(before the graph)";
+    pub(crate) const BETWEEN: &str = "(between kernels)";
+    pub(crate) const AFTER: &str = "(after the graph)";
 
-    pub fn new(op: impl Into<String>, role: Role) -> Self {
+    pub(crate) fn new(op: impl Into<String>, role: Role) -> Self {
         Self {
             op: op.into(),
             role,
@@ -56,7 +57,7 @@ impl Kernel {
         }
     }
 
-    pub fn outside(op: &str) -> Self {
+    pub(crate) fn outside(op: &str) -> Self {
         Self::new(op, Role::Outside)
     }
 
@@ -91,6 +92,7 @@ pub struct Ceiling {
     pub cache_bytes: Option<Bytes>,
 }
 
+/// The kernels' times as they were observed. A [`Breakdown`](super::Breakdown) sums them up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Profile {

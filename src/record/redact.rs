@@ -1,5 +1,7 @@
 //! Keeps tokens, user names and host names out of records, so that they can be published.
 
+use std::sync::LazyLock;
+
 use regex::{Captures, Regex};
 
 use super::{ModelInfo, Settings};
@@ -13,7 +15,12 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    pub fn for_this_machine() -> Self {
+    pub fn for_this_machine() -> &'static Self {
+        static THIS: LazyLock<Redactor> = LazyLock::new(Redactor::detect);
+        &THIS
+    }
+
+    fn detect() -> Self {
         let home = dirs::home_dir();
         let variables = ["USER", "USERNAME", "LOGNAME", "SUDO_USER"];
         let mut users: Vec<String> =

@@ -27,7 +27,7 @@ impl Default for Samplers {
 }
 
 impl Samplers {
-    pub fn is_greedy(&self) -> bool {
+    pub(crate) fn is_greedy(&self) -> bool {
         self.temperature == 0.0
     }
 }
@@ -78,7 +78,7 @@ impl Request {
         }
     }
 
-    pub fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let Samplers { temperature, top_p, min_p, .. } = self.samplers;
         let is_chat = self.system.is_some() || self.thinking.is_some();
         let problems = [
@@ -116,11 +116,13 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// With no conditions on its runs.
     pub fn new(name: impl Into<String>, request: Request) -> Self {
         Self { name: name.into(), request, acceptance: Acceptance::default() }
     }
 }
 
+/// How tokens are guessed ahead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Drafting {
@@ -130,7 +132,7 @@ pub struct Drafting {
 }
 
 impl Drafting {
-    pub const LONGEST: Tokens = Tokens(63);
+    pub(crate) const LONGEST: Tokens = Tokens(63);
 
     /// With the token before it, a default draft fills whole tiles of llama.cpp's CPU kernels.
     pub fn new(mode: Speculation, most: Option<Tokens>) -> Self {

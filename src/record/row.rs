@@ -7,6 +7,7 @@ use super::{Effective, EngineBuild, Fill, Input, Memory, Reading, Redactor, Sett
 use crate::stats::{self, Margin};
 use crate::units::{Nanos, Rate, Tokens};
 
+/// A prompt in batches, or tokens one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
@@ -30,6 +31,7 @@ pub struct Sample {
 /// One run through a test from its depth: the prompt, then the generation in slices.
 pub type Pass = Vec<Sample>;
 
+/// How a row ended. A failure holds its reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
@@ -40,6 +42,7 @@ pub enum Status {
     Failed(String),
 }
 
+/// One test on one model and set-up. [`Row::estimate`] gives its rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Row {
@@ -74,6 +77,7 @@ pub struct Estimate {
 }
 
 impl Estimate {
+    /// Its low and its high end.
     pub fn interval(&self) -> Option<(Rate, Rate)> {
         let (low, high) = self.margin?.around(self.mean.0);
         Some((Rate(low), Rate(high)))
@@ -84,7 +88,7 @@ impl Estimate {
 const PASSES_FOR_INTERVAL: usize = 5;
 
 impl Row {
-    pub fn new(model: usize, settings: Settings, test: Test) -> Self {
+    pub(crate) fn new(model: usize, settings: Settings, test: Test) -> Self {
         Self {
             model,
             settings,
@@ -119,6 +123,7 @@ impl Row {
         self.effective = Some(effective);
     }
 
+    /// Why it failed, if it did.
     pub fn error(&self) -> Option<&str> {
         match &self.status {
             Status::Failed(reason) => Some(reason),
@@ -132,10 +137,11 @@ impl Row {
     }
 
     /// Whether there is anything to show.
-    pub fn has_result(&self) -> bool {
+    pub(crate) fn has_result(&self) -> bool {
         self.status != Status::Pending || !self.passes.is_empty()
     }
 
+    /// Of these samples together, over all sequences.
     pub fn rate_of<'a>(&self, samples: impl IntoIterator<Item = &'a Sample>) -> Option<Rate> {
         let spans = samples.into_iter().map(|sample| (sample.tokens, sample.time_ns));
         let (tokens, time) = spans.reduce(|sum, span| (sum.0 + span.0, sum.1 + span.1))?;
@@ -174,7 +180,8 @@ impl Row {
     }
 
     /// The time spent in passes.
-    pub fn measured_time(&self) -> Nanos {
+    #[cfg(test)]
+    pub(crate) fn measured_time(&self) -> Nanos {
         self.passes.iter().flatten().map(|sample| sample.time_ns).sum()
     }
 }

@@ -33,6 +33,7 @@ pub struct Series {
     pub runs: Vec<Run>,
 }
 
+/// One repetition of a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Run {
@@ -47,6 +48,7 @@ pub struct Run {
     pub divergence: Option<Divergence>,
 }
 
+/// The first token in which speculation's output differs from plain decoding's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Divergence {
@@ -88,6 +90,7 @@ pub struct Costs {
     pub grammar_ns: Nanos,
 }
 
+/// One reply, with its tokens' times.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Stream {
@@ -100,6 +103,7 @@ pub struct Stream {
     pub text_sha256: Sha256,
 }
 
+/// What a drafter proposed, and how much of it was kept.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Drafts {
@@ -123,15 +127,18 @@ impl std::ops::AddAssign<&Self> for Drafts {
 }
 
 impl Drafts {
+    /// The tokens drafted, and those accepted.
     pub fn totals(&self) -> (u32, u32) {
         (self.drafted.iter().sum(), self.accepted.iter().sum())
     }
 
+    /// Accepted over drafted tokens.
     pub fn acceptance(&self) -> Option<f64> {
         let (drafted, accepted) = self.totals();
         (drafted > 0).then(|| f64::from(accepted) / f64::from(drafted))
     }
 
+    /// The same for each position in a draft.
     pub fn acceptance_by_position(&self) -> Vec<f64> {
         let counts = self.accepted.iter().zip(&self.drafted);
         counts.map(|(&accepted, &drafted)| f64::from(accepted) / f64::from(drafted)).collect()
@@ -143,10 +150,12 @@ fn rate(tokens: Tokens, time: Nanos) -> Option<Rate> {
 }
 
 impl Stream {
+    /// With the one that ends the text.
     pub fn tokens(&self) -> Tokens {
         Tokens(self.token_ns.len() as u32)
     }
 
+    /// (n - 1) / the time from the first token to the last.
     pub fn decode_rate(&self) -> Option<Rate> {
         rate(self.tokens() - Tokens(1), *self.token_ns.last()? - *self.token_ns.first()?)
     }
@@ -157,14 +166,17 @@ impl Transcript {
         self.streams.iter().flat_map(|stream| stream.token_ns.iter().copied())
     }
 
+    /// When any stream had one.
     pub fn first_token(&self) -> Option<Nanos> {
         self.times().min()
     }
 
+    /// When any stream had a token that is no reasoning.
     pub fn first_content(&self) -> Option<Nanos> {
         self.streams.iter().filter_map(|stream| stream.first_content_ns).min()
     }
 
+    /// When the last stream ended.
     pub fn latency(&self) -> Option<Nanos> {
         self.times().max()
     }
@@ -179,15 +191,18 @@ impl Transcript {
         self.output_tokens() - Tokens(self.streams.len() as u32)
     }
 
+    /// Of the tokens that were not cached, over all streams.
     pub fn prefill_rate(&self) -> Option<Rate> {
         let each = rate(self.prompt_tokens - self.cached_tokens, self.costs.prefill_ns)?;
         Some(Rate(each.0 * self.streams.len() as f64))
     }
 
+    /// Over all streams, with sampling.
     pub fn decode_rate(&self) -> Option<Rate> {
         rate(self.decoded_tokens(), self.latency()? - self.first_token()?)
     }
 
+    /// The mean of the streams' own decode rates.
     pub fn per_stream_rate(&self) -> Option<Rate> {
         let rates = self.streams.iter().filter_map(|stream| Some(stream.decode_rate()?.0));
         stats::mean(&Vec::from_iter(rates)).map(Rate)
@@ -198,11 +213,13 @@ impl Transcript {
         rate(self.decoded_tokens(), self.costs.decode_ns + self.costs.drafting_ns)
     }
 
+    /// The part of the latency that is not prefill, steps or drafts.
     pub fn share_outside_engine(&self) -> Option<f64> {
         let inside = self.costs.prefill_ns + self.costs.decode_ns + self.costs.drafting_ns;
         Some((self.latency()? - inside).seconds() / self.latency()?.seconds())
     }
 
+    /// A percentile of the time between tokens, by nearest rank.
     pub fn inter_token_millis(&self, percent: usize) -> Option<f64> {
         let pairs = self.streams.iter().flat_map(|stream| stream.token_ns.windows(2));
         stats::percentile(&Vec::from_iter(pairs.map(|pair| (pair[1] - pair[0]).millis())), percent)
@@ -210,12 +227,13 @@ impl Transcript {
 }
 
 impl Series {
+    /// Without the warm-ups.
     pub fn measured(&self) -> impl Iterator<Item = &Run> {
         self.runs.iter().filter(|run| !run.is_warm_up)
     }
 
     /// That of its first valid measured run, or else of its first measured run.
-    pub fn typical_row<'a>(&self, record: &'a Record) -> Option<&'a Row> {
+    pub(crate) fn typical_row<'a>(&self, record: &'a Record) -> Option<&'a Row> {
         self.measured().map(|run| run.row(record)).min_by_key(|row| row.error().is_some())
     }
 
@@ -241,6 +259,7 @@ impl Series {
 }
 
 impl Run {
+    /// In the record that this run is from.
     pub fn row<'a>(&self, record: &'a Record) -> &'a Row {
         &record.rows[self.row]
     }

@@ -35,11 +35,12 @@ pub struct LoadSettings {
 }
 
 impl LoadSettings {
+    /// The defaults, without any GPU.
     pub fn cpu_only() -> Self {
         Self { devices: Some(Vec::new()), ..Self::default() }
     }
 
-    pub fn fits_placement(&self) -> bool {
+    pub(crate) fn fits_placement(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
     }
 }
@@ -84,6 +85,7 @@ impl Default for Scheduling {
     }
 }
 
+/// How an engine is to run a model. Start from [`Settings::new`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Settings {
@@ -111,7 +113,7 @@ impl Settings {
     pub fn new(engine: EngineKind) -> Self {
         Self {
             engine,
-            n_threads: super::machine::default_threads(),
+            n_threads: super::default_threads(),
             n_batch: Tokens(2048),
             n_ubatch: Tokens(512),
             n_parallel: 1,
@@ -128,16 +130,16 @@ impl Settings {
     }
 
     /// The types of K and V, with the engine's own where none was asked for.
-    pub fn cache_types(&self) -> (CacheType, CacheType) {
+    pub(crate) fn cache_types(&self) -> (CacheType, CacheType) {
         let own = if self.engine == EngineKind::Llama { CacheType::F16 } else { CacheType::F32 };
         (self.type_k.unwrap_or(own), self.type_v.unwrap_or(own))
     }
 
-    pub fn input_for(&self, model: &ModelFacts) -> Input {
+    pub(crate) fn input_for(&self, model: &ModelFacts) -> Input {
         self.input.unwrap_or(if model.has_experts { Input::Text } else { Input::Random })
     }
 
-    pub fn validate(&self) -> Result<(), Error> {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
         let counts = [
             ("-t", self.n_threads),
             ("-b", self.n_batch.0),
@@ -167,19 +169,22 @@ impl Test {
     /// The most tokens in a sequence.
     pub const MAX_CONTEXT: Tokens = Tokens(1 << 24);
 
+    /// A prompt of this length, as `pp512`.
     pub const fn prefill(tokens: u32) -> Self {
         Self { n_prompt: Tokens(tokens), n_gen: Tokens::ZERO, n_depth: Tokens::ZERO }
     }
 
+    /// A generation of this length, as `tg128`.
     pub const fn decode(tokens: u32) -> Self {
         Self { n_gen: Tokens(tokens), ..Self::prefill(0) }
     }
 
+    /// The same, on top of this many cached tokens.
     pub fn at_depth(self, depth: u32) -> Self {
         Self { n_depth: Tokens(depth), ..self }
     }
 
-    pub fn validate(&self) -> Result<(), Error> {
+    pub(crate) fn validate(&self) -> Result<(), Error> {
         if self.length() == Tokens::ZERO || self.context() > Self::MAX_CONTEXT {
             return Err(Error::Usage(format!(
                 "{self}: a test takes from 1 to {} tokens, with its depth",

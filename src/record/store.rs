@@ -40,25 +40,35 @@ impl RecordFile {
         Ok((Self { path: path.to_owned(), claim, synced: Instant::now() }, record))
     }
 
-    /// The sweeps in `folder` with rows that are unfinished or failed, newest first.
-    pub fn unfinished(folder: &Path) -> Result<impl Iterator<Item = (PathBuf, Record)>> {
-        let paths = files::list(folder)?.into_iter().rev();
-        let records =
-            paths.filter_map(|path| Record::read(&path).ok().map(|record| (path, record)));
-        let lacks_rows = |record: &Record| !record.is_finished() || record.has_failures();
-        Ok(records.filter(move |(_, record)| record.sampling.is_some() && lacks_rows(record)))
+    /// The newest of the wanted sweeps in `folder` with rows that are unfinished or failed.
+    pub(crate) fn newest_unfinished(
+        folder: &Path,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Result<PathBuf> {
+        let serves = |record: Record| {
+            record.sampling.is_some()
+                && (!record.is_finished() || record.has_failures())
+                && is_wanted(&record)
+        };
+        let newest =
+            files::list(folder)?.into_iter().rfind(|path| Record::read(path).is_ok_and(serves));
+        newest.ok_or_else(|| {
+            Error::Usage(format!("{} holds no unfinished sweep of this kind", folder.display()))
+        })
     }
 
+    /// Where the record is, or will be.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    /// Replaces the file in one step, so that a kill leaves the earlier record whole.
     pub fn save(&mut self, record: &Record) -> Result<()> {
         self.write(record, record.is_finished())
     }
 
     /// For a record that will grow.
-    pub fn save_interim(&mut self, record: &Record) -> Result<()> {
+    pub(crate) fn save_interim(&mut self, record: &Record) -> Result<()> {
         self.write(record, false)
     }
 
@@ -105,6 +115,7 @@ impl Drop for Claim {
 }
 
 impl Record {
+    /// Opens a record of this release or an earlier one.
     pub fn read(path: &Path) -> Result<Self> {
         let json = serde_json::from_str(&files::read_text(path)?).unwrap_or_default();
         Self::from_json(json).map_err(|problem| Error::bad_file(path, problem))

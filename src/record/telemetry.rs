@@ -5,6 +5,7 @@ use serde_with::skip_serializing_none;
 
 use crate::units::{Bytes, Joules, Nanos};
 
+/// What the engine was doing during a reading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
@@ -41,10 +42,12 @@ pub struct Reading {
 }
 
 impl Reading {
+    /// Whether it is of prefill or decode that counts.
     pub fn is_timed(&self) -> bool {
         matches!(self.phase, Activity::Prefill | Activity::Decode)
     }
 
+    /// Of its interval.
     pub fn start(&self) -> Nanos {
         self.at_ns - self.interval_ns
     }
@@ -67,6 +70,7 @@ pub struct ProcessReading {
     pub major_faults: Option<u64>,
 }
 
+/// The whole machine.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -87,6 +91,7 @@ pub struct HostReading {
     pub energy_joules: Option<Joules>,
 }
 
+/// One GPU that a row used.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -107,6 +112,7 @@ pub struct GpuReading {
     pub throttle_reasons: Option<Vec<String>>,
 }
 
+/// Where an energy figure comes from, from the finest to the coarsest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
@@ -127,7 +133,7 @@ impl std::fmt::Display for EnergySource {
 impl EnergySource {
     /// The shortest unbroken work that it can measure: well above its lag. RAPL is updated
     /// every millisecond and NVML's counter every 100; NVML's power is a mean over a second.
-    pub fn least_window(self) -> Nanos {
+    pub(crate) fn least_window(self) -> Nanos {
         Nanos::from_millis(match self {
             Self::Rapl => 10,
             Self::NvmlCounter => 1000,

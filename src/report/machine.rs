@@ -31,9 +31,13 @@ pub fn inventory_table(inventory: &Inventory) -> Table {
     lines.push((
         "CPU cores".into(),
         format!(
-            "{} of {} usable; {}",
+            "{} of {} usable{}; {}",
             machine.allowed_cores,
             machine.physical_cores,
+            machine
+                .efficiency_cores
+                .map(|count| format!(", {count} of them efficiency cores"))
+                .unwrap_or_default(),
             machine.instructions.join(" ")
         ),
     ));

@@ -55,7 +55,7 @@ fn add_settings(table: &mut Table, rows: &[&Row]) {
         fields(llama_bench::settings(&Row::new(0, settings.clone(), Test::default())))
     };
     let defaults =
-        [EngineKind::Llama, EngineKind::Candle].map(|engine| asked(&Settings::new(engine)));
+        Vec::from_iter(EngineKind::ALL.iter().map(|&engine| asked(&Settings::new(engine))));
     let all: Vec<_> = rows
         .iter()
         .map(|row| {

@@ -11,9 +11,6 @@ use crate::record::{Bound, Breakdown, Facet, Kernel, Method, Phase, Record, Tota
 const FAR_FROM_BOUND: f64 = 1.0 / 3.0;
 
 impl Facet {
-    const ALL: [Self; 7] =
-        [Self::Op, Self::Type, Self::Name, Self::Shape, Self::Layer, Self::Role, Self::Device];
-
     fn of(self, kernel: &Kernel) -> Value {
         match self {
             Self::Op => json!(kernel.op),
@@ -310,7 +307,7 @@ fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Field
             "bound": total.bound().map(|it| it.0),
             "share_of_bound": total.bound().map(|it| it.1),
         });
-        Fields::from_iter(facet_fields(&group, &Facet::ALL).into_iter().chain(fields(figures)))
+        Fields::from_iter(facet_fields(&group, Facet::ALL).into_iter().chain(fields(figures)))
     });
     let own = json!({
         "model_filename": model.name,

@@ -4,7 +4,7 @@ mod ratio;
 mod summary;
 
 pub use ratio::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
-pub use summary::{Summary, median, percentile, trimmed_mean};
+pub(crate) use summary::{Summary, median, percentile, trimmed_mean};
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;
@@ -16,6 +16,7 @@ const BATCHES: usize = 8;
 /// nor the rare stalls that it missed; this value covers both in the simulation below.
 const CORRELATION: f64 = 0.7;
 
+/// `None` for no values.
 pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.mean())
 }
@@ -47,6 +48,7 @@ impl Margin {
         Some(Self(quantile * spread * (of_mean / visible).sqrt()))
     }
 
+    /// The interval's low and high end.
     pub fn around(self, centre: f64) -> (f64, f64) {
         (centre * (-self.0).exp(), centre * self.0.exp())
     }

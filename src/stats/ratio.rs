@@ -21,14 +21,16 @@ impl TryFrom<f64> for Risk {
 }
 
 impl Risk {
+    /// That of a 95% interval.
     pub const USUAL: Self = Self(0.05);
 
     /// Each interval's, so that all `count` hold together.
-    pub fn shared_by(self, count: usize) -> Self {
+    pub(crate) fn shared_by(self, count: usize) -> Self {
         Self(self.0 / count.max(1) as f64)
     }
 }
 
+/// What an interval says of B against A.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -92,7 +94,7 @@ impl Ratio {
 
     /// As `of_pairs`, for a race that is looked at after every pair: the chance that any look misses
     /// is `risk`. Most of that is kept for the last, whose moment must not depend on the ratios.
-    pub fn in_race(logs: &[f64], Risk(risk): Risk, is_last_look: bool) -> Option<Self> {
+    pub(crate) fn in_race(logs: &[f64], Risk(risk): Risk, is_last_look: bool) -> Option<Self> {
         if is_last_look {
             return Self::of_pairs(logs, Risk((1.0 - EARLY_SHARE) * risk));
         }
@@ -103,7 +105,7 @@ impl Ratio {
     }
 
     /// From two separate means, each with its 95% margin.
-    pub fn of_estimates(
+    pub(crate) fn of_estimates(
         ours: (f64, Option<Margin>),
         baseline: (f64, Option<Margin>),
         risk: Risk,
@@ -114,6 +116,7 @@ impl Ratio {
         Self::of_logarithms((ours.0 / baseline.0).ln(), radius())
     }
 
+    /// `Same` if the interval lies within `margin`, a share; otherwise by its side of 1.
     pub fn verdict(&self, margin: f64) -> Verdict {
         match self.interval {
             Some((low, high)) if low >= 1.0 / (1.0 + margin) && high <= 1.0 + margin => {

@@ -24,6 +24,7 @@ const MOST_ROUNDS: usize = 1000;
 /// A verdict whose interval is wider than this gets up to half the budget to narrow it.
 const PRECISE: f64 = 1.1;
 
+/// What `compare` does: cases take turns until each has a verdict.
 #[derive(Clone, Debug)]
 pub struct CompareStudy {
     pub tests: Vec<Test>,
@@ -42,6 +43,7 @@ pub struct CompareStudy {
 }
 
 impl CompareStudy {
+    /// With the command line's defaults.
     pub fn new(tests: Vec<Test>) -> Self {
         let budget = Nanos::from_millis(19_000);
         Self {

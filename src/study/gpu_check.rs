@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{Case, ProfileStudy, Runner, Sweep};
+use crate::engine;
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::measure::Rig;
@@ -20,11 +21,11 @@ const DEPTH: u32 = 4096;
 
 pub struct GpuCheck {
     /// With the device, and any RPC servers.
-    pub settings: Settings,
-    pub engines: Vec<EngineKind>,
+    settings: Settings,
+    engines: Vec<EngineKind>,
     /// Of the synthetic model, which has 61 million weights in each.
-    pub layers: u32,
-    pub pairs: usize,
+    layers: u32,
+    pairs: usize,
 }
 
 /// Whether it passed and the evidence, or the reason that it could not be made.
@@ -38,6 +39,27 @@ fn check(name: String, finding: Finding) -> Check {
 }
 
 impl GpuCheck {
+    /// Without a `device`: the RPC server's first, or else the first GPU.
+    pub fn on(
+        device: Option<String>,
+        rpc: Option<String>,
+        layers: u32,
+        pairs: usize,
+    ) -> Result<Self> {
+        let first_gpu = || engine::devices().into_iter().find(|it| it.is_gpu).map(|it| it.name);
+        let device = device.or(rpc.as_ref().map(|_| "RPC0".into())).or_else(first_gpu).ok_or_else(|| {
+            Error::Unsupported("no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm".into())
+        })?;
+        let has_candle = device.starts_with("CUDA") || device.starts_with("MTL");
+        let engines = [EngineKind::Llama]
+            .into_iter()
+            .chain(has_candle.then_some(EngineKind::Candle))
+            .collect();
+        let mut settings = Settings::new(EngineKind::Llama);
+        (settings.load.devices, settings.load.rpc) = (Some(vec![device]), Vec::from_iter(rpc));
+        Ok(Self { settings, engines, layers, pairs })
+    }
+
     pub fn run(&self, store: &Store, runner: &Runner, command: &[String]) -> Result<Record> {
         let model = self.model(store)?;
         let case = |&engine: &EngineKind| Case {

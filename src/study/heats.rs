@@ -69,7 +69,7 @@ pub(super) fn run(
 
     let trial =
         Schedule::trial(Test { n_prompt: test.n_prompt.min(SHORT_PROMPT), ..test }, track.fill);
-    let times = track.cycle(&mut heat, &all, trial, false)?;
+    let times = track.warm_up(&mut heat, &all, trial)?;
     let Some(fastest) = times.iter().map(|it| it.1).reduce(f64::min) else { return Ok(Vec::new()) };
     let mut slice =
         Schedule::after(trial, &[fastest], 0.0, Tempo::for_sides(heat.lanes.iter())).slice;

@@ -14,7 +14,7 @@ pub struct Inventory {
     pub devices: Vec<Device>,
     #[cfg(feature = "cuda")]
     pub cuda: Vec<crate::telemetry::cuda::CudaFacts>,
-    pub builds: [EngineBuild; 2],
+    pub builds: Vec<EngineBuild>,
     pub reading: Reading,
     pub absences: Vec<Absence>,
 }
@@ -40,7 +40,7 @@ impl Inventory {
             devices: engine::devices(),
             #[cfg(feature = "cuda")]
             cuda,
-            builds: [EngineKind::Llama, EngineKind::Candle].map(engine::build),
+            builds: EngineKind::ALL.iter().copied().map(engine::build).collect(),
             reading,
             absences,
         }

@@ -8,6 +8,7 @@ use crate::record::{Effective, Fill, Memory, MemoryRow, Record, Redactor, Status
 use crate::units::{Bytes, Tokens};
 use crate::worker::Request;
 
+/// What `memory` does: sizes contexts, without allocating them where the engine can.
 #[derive(Clone, Debug, Default)]
 pub struct MemoryStudy {
     /// Tokens per sequence. With none and no budget, each model's trained context.
@@ -86,7 +87,7 @@ impl MemoryStudy {
         }
         row.memory = forecast(row.n_ctx)?;
         if let Some(memory) = row.memory.as_ref().filter(|_| self.resident) {
-            surveyor.room()?.admit(memory)?;
+            surveyor.room()?.admit(memory, &case.settings)?;
         }
         if row.memory.is_none() || self.resident {
             surveyor.stand_aside();

@@ -23,15 +23,15 @@ mod watch;
 mod workloads;
 
 pub use compare::CompareStudy;
-pub use gpu_check::GpuCheck;
-pub use inventory::Inventory;
+pub(crate) use gpu_check::GpuCheck;
+pub(crate) use inventory::Inventory;
 pub use memory::MemoryStudy;
-pub use preset::RegistryPreset;
+pub(crate) use preset::RegistryPreset;
 pub use profile::ProfileStudy;
 pub use quality::QualityText;
 pub use requests::RequestStudy;
 pub use sweep::{Event, Sweep};
-pub use tune::{TuneStudy, default_grid};
+pub use tune::TuneStudy;
 pub use workloads::built_in;
 
 pub use crate::measure::respond::Prompt;
@@ -99,7 +99,7 @@ impl Runner {
     }
 }
 
-pub fn check_row_count(rows: usize) -> Result<()> {
+pub(crate) fn check_row_count(rows: usize) -> Result<()> {
     match rows {
         0 => Err(Error::Usage("there is nothing to measure".into())),
         1..=MAX_ROWS => Ok(()),

@@ -13,6 +13,9 @@ const MIN_SLICES: u32 = 8;
 const WARM_UP_SAMPLES: usize = 3;
 const WARM_UP_AGREEMENT: f64 = 0.05;
 const WARM_UP_LIMIT: Nanos = Nanos::from_millis(200);
+/// A GPU loads kernels and captures a graph in its first runs of a shape, however long those take.
+const GPU_WARM_UP_SAMPLES: usize = 4;
+const GPU_WARM_UP_LIMIT: Nanos = Nanos::from_millis(20_000);
 
 /// Without `-r`, the rows of a cache share this time, and each gets at least the minimum.
 const SHARED_BUDGET: Nanos = Nanos::from_millis(4000);
@@ -231,7 +234,8 @@ impl Pace {
         if !self.cold.is_empty() {
             row.warmup.push(sample);
             self.warming.push(sample);
-            if is_warm(&self.warming) {
+            let spent = self.warming.iter().map(|sample| sample.time_ns).sum();
+            if is_warm(&self.warming) && !is_setting_up(row, self.warming.len(), spent) {
                 self.cold.pop();
                 self.warming.clear();
                 self.fed = None;
@@ -248,6 +252,12 @@ impl Pace {
     }
 }
 
+/// Whether a row's device may still be setting up, after so many runs and so much time.
+pub fn is_setting_up(row: &Row, runs: usize, spent: Nanos) -> bool {
+    let has_gpu = row.effective.as_ref().is_some_and(|effective| !effective.is_cpu_only());
+    has_gpu && runs < GPU_WARM_UP_SAMPLES && spent < GPU_WARM_UP_LIMIT
+}
+
 fn is_warm(samples: &[Sample]) -> bool {
     let total: Nanos = samples.iter().map(|sample| sample.time_ns).sum();
     let agree = |[before, last]: &[Sample; 2]| {
@@ -261,12 +271,18 @@ fn is_warm(samples: &[Sample]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::Settings;
+    use crate::engine::Loader;
+    use crate::engine::fake::Fake;
+    use crate::record::{Placed, Settings};
     use crate::stats::simulation::Noise;
 
     /// Runs a row on a pretend clock. `micros` gives a token's time from the number of the sample.
-    fn run(test: Test, repetitions: Option<u32>, mut micros: impl FnMut(u64) -> u64) -> Row {
-        let mut row = Row::new(0, Settings::new(EngineKind::Llama), test);
+    fn run(test: Test, repetitions: Option<u32>, micros: impl FnMut(u64) -> u64) -> Row {
+        run_row(Row::new(0, Settings::new(EngineKind::Llama), test), repetitions, micros)
+    }
+
+    fn run_row(mut row: Row, repetitions: Option<u32>, mut micros: impl FnMut(u64) -> u64) -> Row {
+        let test = row.test;
         let mut pace = Pace::new(
             test,
             &Sampling { repetitions, ..Sampling::default() },
@@ -303,6 +319,17 @@ mod tests {
         let row = run(Test::decode(64), Some(1), |number| 1000 + 16_000 / (1 << number.min(30)));
         assert!(row.warmup.len() > WARM_UP_SAMPLES);
         assert!(row.estimate(None).unwrap().mean.0 > 990.0);
+    }
+
+    #[test]
+    fn a_gpus_set_up_stays_in_the_warm_up_however_long_it_takes() {
+        let mut row = Row::new(0, Settings::new(EngineKind::Llama), Test::prefill(100));
+        let mut gpu = Fake { gpu: Some(Placed::on("CUDA0")), ..Fake::default() };
+        row.effective = Some(gpu.open(&row.settings, Tokens(100)).unwrap().effective().clone());
+        // Loading kernels, a plain run, capturing the graph, and then its replays.
+        let mut times = [9000, 150, 400].into_iter();
+        let row = run_row(row, Some(3), |_| times.next().unwrap_or(100));
+        assert_eq!(row.estimate(None).unwrap().pass_rates, [10_000.0; 3]);
     }
 
     #[test]

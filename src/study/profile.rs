@@ -27,6 +27,7 @@ const TIGHT_BURSTS: usize = 30;
 /// The hardware's limits are tried this often, since they drift as the steps do.
 const CEILING_INTERVAL: Nanos = Nanos::from_millis(1000);
 
+/// What `profile` does: times a step's kernels.
 #[derive(Clone, Debug)]
 pub struct ProfileStudy {
     /// The tokens of a step of prefill. `None` is a step of decode.

@@ -14,6 +14,7 @@ const BLOCK: usize = 1 << 16;
 /// Variants that do not fit in memory together score this many chunks for each load.
 const CHUNKS_PER_LOAD: usize = 8;
 
+/// The text that the variants of a comparison predict.
 #[derive(Clone, Debug)]
 pub struct QualityText {
     pub text: String,
@@ -45,7 +46,7 @@ fn blocks(mut text: &str) -> impl Iterator<Item = &str> {
 }
 
 impl QualityText {
-    pub fn sha256(&self) -> Sha256 {
+    pub(crate) fn sha256(&self) -> Sha256 {
         Sha256::of(&self.text)
     }
 

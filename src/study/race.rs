@@ -8,7 +8,7 @@ use rand::seq::SliceRandom;
 use super::hosts::Hosts;
 use super::lanes::{Lane, Loading};
 use super::watch::Watch;
-use super::{Runner, failure, survey};
+use super::{Runner, failure, pace, survey};
 use crate::error::Result;
 use crate::measure::slice::{Slice, Timed};
 use crate::model::Model;
@@ -229,6 +229,25 @@ impl<'a> Track<'a> {
         Ok(times)
     }
 
+    /// Untimed cycles until no device is still setting up. Gives the last one's times.
+    pub fn warm_up(
+        &mut self,
+        heat: &mut Heat,
+        seats: &[usize],
+        trial: Slice,
+    ) -> Result<Vec<(usize, f64)>> {
+        let (start, mut runs) = (self.clock.now(), 0);
+        loop {
+            let times = self.cycle(heat, seats, trial, false)?;
+            runs += 1;
+            let each = Nanos((self.clock.now() - start).0 / seats.len() as u64);
+            if !times.iter().any(|it| pace::is_setting_up(self.row(&heat.lanes[it.0]), runs, each))
+            {
+                return Ok(times);
+            }
+        }
+    }
+
     pub fn start_pass(&mut self, heat: &Heat, seats: &[usize]) {
         seats
             .iter()
@@ -248,9 +267,8 @@ impl<'a> Track<'a> {
             let mut heat = self.heat(lanes, Loading::Paired);
             self.open_together(&mut heat, test.context())?;
             let trial = Schedule::trial(schedule.map_or(test, |known| known.slice.test), self.fill);
-            let times = Vec::from_iter(
-                self.cycle(&mut heat, &seats, trial, false)?.into_iter().map(|it| it.1),
-            );
+            let times =
+                Vec::from_iter(self.warm_up(&mut heat, &seats, trial)?.into_iter().map(|it| it.1));
             if times.is_empty() {
                 continue;
             }

@@ -16,6 +16,7 @@ use crate::telemetry::Clock;
 use crate::units::{Bytes, Nanos, Sha256, Tokens};
 use crate::worker::Request;
 
+/// What `run` does: times whole requests.
 #[derive(Clone, Debug)]
 pub struct RequestStudy {
     pub workloads: Vec<Workload>,
@@ -46,6 +47,7 @@ pub(super) struct Job<'a> {
 }
 
 impl RequestStudy {
+    /// With the command line's defaults.
     pub fn new(workloads: Vec<Workload>) -> Self {
         Self {
             workloads,
@@ -162,7 +164,7 @@ impl RequestStudy {
                 if let Some(memory) = &memory {
                     let room = surveyor.room()?;
                     surveyor.stand_aside();
-                    room.admit(&self.for_all_modes(memory, &settings, test, runner)?)?;
+                    room.admit(&self.for_all_modes(memory, &settings, test, runner)?, &settings)?;
                 }
                 jobs.push(Job { case, workload, examiner, settings, prompt, capacity, memory });
             }

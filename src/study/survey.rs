@@ -7,7 +7,9 @@ use super::{Runner, failure};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend::Device;
-use crate::record::{CPU, EngineKind, HostMemory, Memory, Row, Settings, Test};
+use crate::record::{
+    CPU, DeviceMemory, EngineKind, HostMemory, LoadMode, Memory, Row, Settings, Test,
+};
 use crate::units::{Bytes, Tokens};
 use crate::worker::{Host, Request};
 
@@ -41,7 +43,7 @@ pub fn plan(
                         if here.0.is_empty() {
                             here = surveyor.room()?;
                         }
-                        rows[row].memory.iter().try_for_each(|memory| here.admit(memory))
+                        rows[row].memory.iter().try_for_each(|memory| here.admit(memory, settings))
                     });
                 if let Err(error) = forecast {
                     runner.interrupt.check()?;
@@ -124,13 +126,17 @@ pub type Need = BTreeMap<String, Bytes>;
 impl Room {
     /// Refuses a context that would have the system kill some process, perhaps not ours.
     /// Mapped weights are left out, since the system can drop and reread them.
-    pub fn admit(&self, memory: &Memory) -> Result<()> {
+    pub fn admit(&self, memory: &Memory, settings: &Settings) -> Result<()> {
         let host = memory.devices.iter().filter(|device| device.device == CPU);
+        let is_mapped = matches!(settings.load.load_mode, LoadMode::Auto | LoadMode::Mmap);
+        let held = |device: &DeviceMemory| {
+            if is_mapped { device.repacked_bytes } else { device.weights_bytes }
+        };
         let needed: Bytes =
-            host.map(|device| device.context() + device.repacked_bytes.unwrap_or_default()).sum();
+            host.map(|device| device.context() + held(device).unwrap_or_default()).sum();
         match self.0.get(CPU) {
             Some(&free) if needed > free => Err(Error::Engine(format!(
-                "this context needs {needed} of memory, and {free} is available"
+                "with this context it needs {needed} of memory, and {free} is available"
             ))),
             _ => Ok(()),
         }

@@ -27,6 +27,7 @@ pub enum Event {
 
 type Observer<'a> = &'a mut dyn FnMut(&Record, Event) -> Result<()>;
 
+/// What `bench` does: times every test on every case.
 pub struct Sweep {
     record: Record,
     models: Vec<Model>,
@@ -117,6 +118,7 @@ impl Sweep {
         Ok(())
     }
 
+    /// What has been measured so far.
     pub fn record(&self) -> &Record {
         &self.record
     }

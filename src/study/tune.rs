@@ -22,6 +22,7 @@ const GPU_MARGINS: [u32; 2] = [1024, 256];
 /// The least context that such a placement must leave room for.
 const GPU_CONTEXT: Tokens = Tokens(4096);
 
+/// What `tune` does: races settings for the fastest.
 #[derive(Clone, Debug)]
 pub struct TuneStudy {
     /// Each is tuned by itself.
@@ -33,7 +34,7 @@ pub struct TuneStudy {
 }
 
 /// Settings worth trying on this machine that leave a model's output as it is.
-pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
+fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
     let machine = Machine::detect();
     let cores = crate::record::default_threads();
     let mut threads = vec![
@@ -41,6 +42,7 @@ pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
         cores.div_ceil(2),
         (3 * cores).div_ceil(4),
         cores,
+        machine.allowed_cores.min(machine.usable_cpus) as u32,
         machine.usable_cpus as u32,
     ];
     threads.dedup();
@@ -84,8 +86,28 @@ fn work_of(lane: &Lane, test: Test) -> (usize, Settings) {
 }
 
 impl TuneStudy {
+    /// With the command line's defaults.
     pub fn new(tests: Vec<Test>) -> Self {
         Self { tests, fill: None, budget: Nanos::from_millis(12_000) }
+    }
+
+    /// Each case with the settings worth trying here, after `fix` has put back those that are not to vary.
+    pub(crate) fn own_candidates<E>(
+        &self,
+        cases: &[Case],
+        fix: impl Fn(Settings) -> Result<Settings, E>,
+    ) -> Result<Vec<Case>, E> {
+        let longest = self.tests.iter().map(|test| test.n_prompt).max().unwrap_or_default();
+        let mut candidates = Vec::new();
+        for case in cases {
+            let mut own = Vec::new();
+            for tried in default_grid(&case.settings, longest) {
+                let settings = fix(tried)?;
+                own.extend((!own.contains(&settings)).then_some(settings));
+            }
+            candidates.extend(own.into_iter().map(|settings| Case { settings, ..case.clone() }));
+        }
+        Ok(candidates)
     }
 
     /// The gain is given over `defaults`. After an interruption, the record holds the finished tests.

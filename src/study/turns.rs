@@ -245,10 +245,10 @@ impl<'a, 'b> Wave<'a, 'b> {
                     if activity == Activity::WarmUp {
                         turn = Instant::now();
                     }
-                    self.seats[seat]
-                        .rig
-                        .iter_mut()
-                        .for_each(|rig| rig.has_run_long_prompt |= Pace::is_long(&sample));
+                    self.seats[seat].rig.iter_mut().for_each(|rig| {
+                        rig.has_run_long_prompt |=
+                            Pace::is_long(&sample) && rig.effective.is_cpu_only()
+                    });
                     pace.spend(sample.time_ns);
                     let completed_pass = pace.file(sample, &mut self.session.record.rows[row]);
                     if completed_pass && self.session.record.rows[row].memory.is_none() {

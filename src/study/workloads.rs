@@ -28,6 +28,7 @@ fn logbook() -> String {
     (1..=90).map(entry).collect()
 }
 
+/// The workload `prose`, `code`, `copy` or `long`.
 pub fn built_in(name: &str) -> Result<Workload> {
     let prompt = match name {
         "prose" => PROSE.to_owned(),

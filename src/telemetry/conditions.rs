@@ -68,6 +68,7 @@ fn around<'a>(record: &'a Record, timed: &[&'a Reading]) -> Vec<&'a Reading> {
 }
 
 impl Conditions {
+    /// `None` for a row without readings of timed work.
     pub fn of(record: &Record, row: &Row) -> Option<Self> {
         let timed: Vec<_> = row.telemetry.iter().filter(|reading| reading.is_timed()).collect();
         let window_ns = total(&timed, |reading| Some(reading.interval_ns))?;

@@ -4,6 +4,7 @@ use super::sensors::CPU_ENERGY;
 use crate::record::{EnergySource, Reading, Record, Row};
 use crate::units::{Joules, Nanos};
 
+/// What whole devices used during a row's timed work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Energy {
     pub joules: Joules,
@@ -91,7 +92,7 @@ impl Energy {
         })
     }
 
-    pub fn sources(&self) -> String {
+    pub(crate) fn sources(&self) -> String {
         match self.source {
             gpu if self.includes_cpu && gpu != EnergySource::Rapl => {
                 format!("{gpu}+{}", EnergySource::Rapl)
@@ -100,6 +101,7 @@ impl Energy {
         }
     }
 
+    /// Over all sequences.
     pub fn per_token(&self) -> Joules {
         Joules(self.joules.0 / self.tokens as f64)
     }

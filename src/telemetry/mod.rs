@@ -1,15 +1,15 @@
 //! The conditions of a measurement: sampling them, summing them up, and judging them.
 
-pub mod ceiling;
+pub(crate) mod ceiling;
 mod conditions;
 #[cfg(feature = "cuda")]
-pub mod cuda;
+pub(crate) mod cuda;
 mod energy;
-mod sampler;
+pub(crate) mod sampler;
 mod sensors;
 mod trust;
 
 pub use conditions::{Conditions, UnifiedMemory};
 pub use energy::Energy;
-pub use sampler::{Clock, Sampler, Subject};
+pub(crate) use sampler::{Clock, Sampler, Subject};
 pub use trust::{Concern, Warning, warnings};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Conditions;
-use crate::record::{EngineKind, Record, Row};
+use crate::record::{EngineKind, Record, Row, Settings};
 use crate::stats;
 
 /// Other processes may keep this many CPUs busy, or this share of them, and half of the idle cores.
@@ -15,7 +15,12 @@ const TOLERATED_THROTTLING: f64 = 0.01;
 /// Pages from disk, each second.
 const TOLERATED_PAGING: f64 = 100.0;
 const TOLERATED_CHANGE: f64 = 0.1;
+/// Of the first pass's rate over the slowest of the others.
+const SLOW_START: f64 = 2.0 / 3.0;
+/// A graph has a part for each device, and a few more where some inputs are looked up on the CPU.
+const PARTS_PER_DEVICE: usize = 4;
 
+/// A kind of doubt. docs/telemetry.md gives each one's rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Concern {
@@ -26,6 +31,7 @@ pub enum Concern {
     NoSteadyState,
     TooManyThreads,
     WeakBuild,
+    CpuFallback,
 }
 
 impl std::fmt::Display for Concern {
@@ -35,7 +41,7 @@ impl std::fmt::Display for Concern {
 }
 
 impl Concern {
-    pub fn remedy(self) -> &'static str {
+    pub(crate) fn remedy(self) -> &'static str {
         match self {
             Self::Contention => "stop the other work, or leave it some cores with a lower -t",
             Self::Throttling => "lower -t to the quota, or let the device cool with --delay",
@@ -45,11 +51,15 @@ impl Concern {
             }
             Self::NoSteadyState => "run longer with --budget, to see where the rate settles",
             Self::TooManyThreads => "lower -t",
+            Self::CpuFallback => {
+                "try one type for -ctk and -ctv, or -fa auto; `profile --by device` names the work"
+            }
             Self::WeakBuild => "build with RUSTFLAGS=\"-C target-cpu=native\"",
         }
     }
 }
 
+/// A doubt about one row.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Warning {
     pub kind: Concern,
@@ -57,6 +67,7 @@ pub struct Warning {
     pub remedy: &'static str,
 }
 
+/// Every reason to doubt a row's rate.
 pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
     if row.estimate(None).is_none() {
         return Vec::new();
@@ -68,12 +79,13 @@ pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
         (Concern::Throttling, throttling(row, &conditions)),
         (Concern::Swapping, swapping(&conditions)),
         (Concern::Drift, drift(record, row)),
-        (Concern::NoSteadyState, trend(row)),
+        (Concern::NoSteadyState, trend(row).or_else(|| slow_start(row))),
         (
             Concern::TooManyThreads,
             (threads as usize > cpus).then(|| format!("{threads} threads share {cpus} CPUs")),
         ),
         (Concern::WeakBuild, unused_instructions(record, row)),
+        (Concern::CpuFallback, fallback(row)),
     ];
     found
         .into_iter()
@@ -156,6 +168,29 @@ fn trend(row: &Row) -> Option<String> {
     let is_apart = first.iter().all(|early| last.iter().all(|late| (late - early) * change > 0.0));
     (is_apart && change.abs() > TOLERATED_CHANGE)
         .then(|| format!("the last passes ran {:+.0}% against the first", 100.0 * change))
+}
+
+fn slow_start(row: &Row) -> Option<String> {
+    let rates = row.estimate(None)?.pass_rates;
+    let (first, others) = rates.split_first().filter(|(_, others)| others.len() >= 2)?;
+    let share = first / others.iter().copied().reduce(f64::min)?;
+    (share < SLOW_START).then(|| {
+        format!(
+            "the first pass ran {:+.0}% against the slowest of the others",
+            100.0 * (share - 1.0)
+        )
+    })
+}
+
+/// llama.cpp gives the CPU whatever a GPU has no kernel for, and still counts the layer as the GPU's.
+fn fallback(row: &Row) -> Option<String> {
+    let (effective, Settings { load, no_kv_offload, .. }) =
+        (row.effective.as_ref()?, &row.settings);
+    let is_asked = *no_kv_offload || load.n_cpu_moe > 0 || !load.tensor_overrides.is_empty();
+    let parts = effective.graph_parts.filter(|_| !is_asked && !effective.has_cpu_layers())?;
+    (parts > PARTS_PER_DEVICE * effective.placement.len()).then(|| {
+        format!("every layer is on a GPU, yet a step changes device {} times, so some of its work runs on the CPU", parts - 1)
+    })
 }
 
 /// candle picks its x86 kernels at run time, so only llama.cpp's build can fall behind.

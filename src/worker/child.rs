@@ -168,7 +168,7 @@ impl Worker {
         let words =
             self.last_words.take().and_then(|thread| thread.join().ok()).unwrap_or_default();
         // Where the engine was built is no part of its reason.
-        let source_folders = regex::Regex::new(r"\S*/([^/\s]+:\d+)").expect("the pattern is valid");
+        let source_folders = regex::regex!(r"\S*/([^/\s]+:\d+)");
         let words: String = words
             .iter()
             .map(|line| format!("; {}", source_folders.replace_all(line.trim(), "$1")))
@@ -196,7 +196,11 @@ impl Drop for Worker {
 /// Is a worker until stdin closes, which it does however the parent ends.
 pub fn serve() -> ! {
     #[cfg(target_os = "linux")]
-    system::end_with_parent();
+    {
+        system::end_with_parent();
+        // If memory runs out, the system is to end this process and no other.
+        let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    }
     let (sender, requests) = mpsc::channel();
     thread::spawn(move || {
         let _ = lines(io::stdin()).try_for_each(|line| sender.send(line));

@@ -49,6 +49,7 @@ impl Default for Placement {
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
+    /// Ends the study after its current sample, with what it has measured.
     pub fn raise(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
@@ -62,7 +63,7 @@ impl Interrupt {
         Ok(())
     }
 
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         if self.0.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 }

@@ -61,7 +61,7 @@ impl Shop {
             Request::Open { rig, settings, input, capacity } => {
                 self.rigs.remove(&rig);
                 let opened = Rig::new(self.loader.open(&settings, capacity)?, input)?;
-                json!(self.rigs.entry(rig).or_insert(opened).engine().effective())
+                json!(self.rigs.entry(rig).or_insert(opened).effective())
             }
             Request::Reach { rig, depth, fill } => json!(self.rig(rig)?.reach(depth, fill)?),
             Request::Sample { rig, phase, tokens } => {

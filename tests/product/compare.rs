@@ -3,13 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use llm_dyno::engine::fake::Fake;
-use llm_dyno::engine::{Engine, Loader};
+use llm_dyno::internals::{Engine, Fake, Loader, compare_live, tune_text};
 use llm_dyno::record::{Fate, Memory, Record};
 use llm_dyno::study::{Case, CompareStudy, Runner, TuneStudy};
 use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::worker::Placement;
-use llm_dyno::{EngineKind, Settings, Test, report};
+use llm_dyno::{EngineKind, Settings, Test};
 use serde_json::{Value, json};
 
 use crate::support::Sandbox;
@@ -51,7 +50,7 @@ fn the_ratio_is_the_variants_rate_over_the_first_and_a_failure_has_none() {
     let (cases, runner) = slow_cases(&sandbox, &[8, 1, 4]);
     let study = CompareStudy { rounds: Some(2), ..CompareStudy::new(vec![Test::decode(8)]) };
     let record = study.run(&cases, &runner, &[], &mut |_| {}).unwrap();
-    let findings = report::compare::live(&record);
+    let findings = compare_live(&record);
     assert!(findings.all[0].ratio.unwrap().value > 1.0 && findings.all[1].ratio.is_none());
     assert_eq!(findings.regressions(0.03), ["#3 (threads 4) at tg8 has no rate to compare"]);
 
@@ -74,7 +73,7 @@ fn tuning_drops_the_slow_and_the_failing_and_confirms_on_fresh_samples() {
         "{fates:?}"
     );
     assert!(tuning.gain(&record).unwrap().value > 1.0);
-    assert!(report::tune::text(&record).contains("failed: no room"));
+    assert!(tune_text(&record).contains("failed: no room"));
 }
 
 #[test]

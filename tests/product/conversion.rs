@@ -1,7 +1,7 @@
 //! Both engines compute the same from a checkpoint and from our GGUF of it.
 
 use candle_core::Device;
-use llm_dyno::engine::{self, Engine};
+use llm_dyno::internals::{Engine, loader};
 use llm_dyno::record::{CacheType, Switch};
 use llm_dyno::units::Tokens;
 use llm_dyno::{EngineKind, Settings, Store};
@@ -152,7 +152,7 @@ fn the_real_model_gives_the_same_greedy_tokens_on_both_engines() {
     let checkpoint = store.get(&"hf:HuggingFaceTB/SmolLM2-135M-Instruct".parse().unwrap()).unwrap();
     let [candle, llama] = [EngineKind::Candle, EngineKind::Llama].map(|kind| {
         let model = store.for_engine(&checkpoint, kind).unwrap();
-        let mut engine = engine::loader(&model, kind).open(&settings(kind), Tokens(256)).unwrap();
+        let mut engine = loader(&model, kind).open(&settings(kind), Tokens(256)).unwrap();
         let prompt = engine
             .tokenize("<|im_start|>user\nWhy is the sea salty?<|im_end|>\n<|im_start|>assistant\n")
             .unwrap();

@@ -1,13 +1,11 @@
 //! Damage to each kind of file that users give us, through all that is done with one that is read.
 
-use llm_dyno::formats::export::Export;
-use llm_dyno::formats::run_config::RunConfig;
-use llm_dyno::formats::{Document, suite};
+use llm_dyno::Progress;
+use llm_dyno::internals::{Document, Export, RunConfig, compare_saved, page, read_suite};
 use llm_dyno::model::ModelFiles;
 use llm_dyno::model::manifest::{self, Listing};
 use llm_dyno::record::{Origin, Target};
 use llm_dyno::units::Sha256;
-use llm_dyno::{Progress, report};
 use serde_json::json;
 
 use crate::fuzzer::survives;
@@ -35,14 +33,11 @@ fn results_survive(
     survives(&path, seeds, || {
         let Ok(document) = Document::read_and_check(&path) else { return false };
         let all = [document];
-        drop((
-            report::show::table(&report::show::rows(&all)).to_string(),
-            report::html::page(&all),
-        ));
-        drop(report::saved::compare(&all[0], &all, 0.02));
+        drop(page(&all));
+        drop(compare_saved(&all[0], &all, 0.02));
         for target in [Target::Registry, Target::BenchmarkResult, Target::ThreadArm] {
-            let mut export = Export::default();
-            export.origin = Some(Origin { repository: "a/b".into(), revision: "0".repeat(40) });
+            let origin = Some(Origin { repository: "a/b".into(), revision: "0".repeat(40) });
+            let mut export = Export { origin, ..Export::default() };
             drop(all[0].record.as_ref().map(|record| export.add(record, &path, target)));
         }
         let text = std::fs::read_to_string(&path).unwrap_or_default();
@@ -166,7 +161,7 @@ fn suites_and_their_configs() {
     sandbox.write("p/s.json", &whole);
     let path = sandbox.path("f");
     survives(&path, &[whole, run::config().to_string()], || {
-        suite::read(&path).is_ok() || RunConfig::read(&path).is_ok()
+        read_suite(&path).is_ok() || RunConfig::read(&path).is_ok()
     });
 }
 

@@ -7,10 +7,9 @@ const TOKEN: &str = "hf_topsecret";
 const WEIGHTS: &str = "m-Q4_K_M.gguf";
 
 fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
-    let files = sandbox
-        .files(folder)
-        .into_iter()
-        .map(|path| (llm_dyno::files::name_of(&path), std::fs::read(path).unwrap()));
+    let files = sandbox.files(folder).into_iter().map(|path| {
+        (path.file_name().unwrap().display().to_string(), std::fs::read(path).unwrap())
+    });
     let hub = StandIn::serving(files.collect());
     let variables = [
         ("HF_ENDPOINT", hub.address.as_str()),

@@ -1,7 +1,8 @@
 //! Memory is the engine's own, at each row's own size.
 
+use llm_dyno::EngineKind;
+use llm_dyno::internals::loader;
 use llm_dyno::units::{Bytes, Tokens};
-use llm_dyno::{EngineKind, engine};
 use serde_json::json;
 
 use crate::support::{Sandbox, settings};
@@ -23,7 +24,7 @@ fn a_forecast_equals_the_real_allocation() {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "Q4_0", "m.gguf");
         let settings = settings(EngineKind::Llama);
-        let forecast = engine::loader(&sandbox.model("m.gguf"), EngineKind::Llama)
+        let forecast = loader(&sandbox.model("m.gguf"), EngineKind::Llama)
             .forecast(&settings, llm_dyno::Test::prefill(3000));
         let (forecast, real) = (
             forecast.unwrap().unwrap(),
@@ -108,4 +109,16 @@ fn resident_memory_grows_by_the_cache() {
     let growth =
         |field| ran.column(field)[1].as_u64().unwrap() - ran.column(field)[0].as_u64().unwrap();
     assert!(growth("resident_bytes") >= growth("kv_bytes"), "{}", ran.stdout);
+}
+
+#[test]
+fn a_model_that_was_seen_before_is_sized_alike_without_its_vocabulary() {
+    for family in tiny::CANDLE_FAMILIES.iter().chain(&tiny::OTHER_FAMILIES) {
+        let sandbox = Sandbox::new();
+        sandbox.synth(family, "Q4_0", "m.gguf");
+        let [first, second] =
+            [(); 2].map(|()| sandbox.run("memory -m m.gguf -c 600 -o json -v").exits(0));
+        assert_eq!(first.json(), second.json(), "{family}");
+        assert_eq!([first, second].map(|ran| ran.stderr.contains("dummy tokens")), [false, true]);
+    }
 }

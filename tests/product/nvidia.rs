@@ -5,8 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use llm_dyno::Test;
-use llm_dyno::engine::fake::Fake;
-use llm_dyno::formats::{Fields, llama_bench};
+use llm_dyno::internals::{Fake, Fields, bench_rows};
 use llm_dyno::record::{EnergySource, Placed, Record, Sampling};
 use llm_dyno::telemetry::Energy;
 use llm_dyno::units::Nanos;
@@ -43,7 +42,7 @@ fn run_on(slot: u8, repetitions: Option<u32>) -> (Record, Fields) {
     let sampling =
         Sampling { repetitions, budget_ns: Some(Nanos::from_millis(1)), ..Sampling::default() };
     let record = fake_sweep(&fake, &[Test::decode(8)], sampling, Some(stand_in(&sandbox)));
-    let fields = llama_bench::rows(&record).remove(0);
+    let fields = bench_rows(&record).remove(0);
     (record, fields)
 }
 

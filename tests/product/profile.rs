@@ -1,8 +1,9 @@
 //! `profile`: which kernels it lists, and what it counts for them.
 
+use llm_dyno::EngineKind;
+use llm_dyno::internals::Product;
 use llm_dyno::record::Record;
 use llm_dyno::units::{Bytes, Tokens};
-use llm_dyno::{EngineKind, Product};
 use serde_json::Value;
 
 use crate::support::Sandbox;

@@ -193,9 +193,10 @@ fn every_kind_of_record_fits_the_schema_and_is_drawn_with_its_names_as_text() {
         Vec::from_iter(commands.iter().zip(0..).map(|(command, number): (_, u32)| {
             last_record(&sandbox, command, &format!("r{number}"))
         }));
-    let released =
-        llm_dyno::files::list(concat!(env!("CARGO_MANIFEST_DIR"), "/results/reference").as_ref())
-            .unwrap();
+    let released = llm_dyno::internals::list_files(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/results/reference").as_ref(),
+    )
+    .unwrap();
     sandbox.write("released.json", std::fs::read(&released[0]).unwrap());
     records.push("released.json".into());
     for record in &records {
@@ -223,4 +224,15 @@ fn every_kind_of_record_fits_the_schema_and_is_drawn_with_its_names_as_text() {
     }
     sandbox.run("report odd.json").refuses(&["--force"]);
     sandbox.run("report odd.json --out odd.json --force").refuses(&["an input"]);
+}
+
+#[test]
+fn another_tools_file_loses_the_users_name_in_a_report() {
+    let mut sandbox = Sandbox::new();
+    sandbox.variables.push(("USER", "adalovelace".into()));
+    let row = json!({ "model_filename": "/home/adalovelace/m.gguf", "n_prompt": 0, "n_gen": 8, "avg_ts": 5.0 });
+    sandbox.write("theirs.json", row.to_string());
+    sandbox.run("report theirs.json").exits(0);
+    let page = String::from_utf8(sandbox.read("report.html")).unwrap();
+    assert!(page.contains("m.gguf") && !page.contains("adalovelace"));
 }

@@ -4,6 +4,8 @@ use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Stdio};
 
+use llm_dyno::record::Record;
+use llm_dyno::telemetry::{self, Concern};
 use llm_dyno::{EngineKind, Settings};
 use serde_json::{Value, json};
 
@@ -147,4 +149,28 @@ fn a_profile_over_nodes_waits_for_each_node_and_names_its_device() {
     let devices =
         Vec::from_iter(crate::profile::kernels(&profile).filter_map(|it| it["device"].as_str()));
     assert!(devices.contains(&"RPC0") && devices.contains(&"RPC1"), "{devices:?}");
+}
+
+#[test]
+fn work_that_leaves_its_device_unasked_is_a_doubt() {
+    let sandbox = Sandbox::new();
+    sandbox.synth_from(
+        &tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 6 })),
+        "F16",
+        "m.gguf",
+    );
+    let node = Node::start(&sandbox);
+    sandbox
+        .run(&format!("bench -m m.gguf -t 1 -p 8 -n 0 -r 1 -nkvo 0,1 --rpc {}", node.address))
+        .exits(0);
+    let mut record = Record::read(&sandbox.files("results")[0]).unwrap();
+    let doubts = |record: &Record| {
+        let has =
+            |row| telemetry::warnings(record, row).iter().any(|it| it.kind == Concern::CpuFallback);
+        Vec::from_iter(record.rows.iter().map(has))
+    };
+    assert_eq!(doubts(&record), [false, false]);
+    // A node claims every kernel, so attention that was sent to the CPU stands for one that it lacks.
+    record.rows[1].settings.no_kv_offload = false;
+    assert_eq!(doubts(&record), [false, true]);
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use llm_dyno::engine::{self, Engine};
+use llm_dyno::internals::{Engine, loader};
 use llm_dyno::units::Tokens;
 use llm_dyno::{EngineKind, Model, Settings, Source, Store};
 use serde_json::Value;
@@ -134,7 +134,7 @@ impl Sandbox {
     }
 
     pub fn engine(&self, name: &str, settings: &Settings, capacity: u32) -> Box<dyn Engine> {
-        engine::loader(&self.model(name), settings.engine).open(settings, Tokens(capacity)).unwrap()
+        loader(&self.model(name), settings.engine).open(settings, Tokens(capacity)).unwrap()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use llm_dyno::engine::fake::{Fake, Fault};
+use llm_dyno::internals::{Fake, Fault};
 use llm_dyno::record::{Record, Sampling, Status};
 use llm_dyno::study::{Case, Runner, Sweep};
 use llm_dyno::units::Tokens;

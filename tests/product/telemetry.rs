@@ -115,6 +115,10 @@ fn each_doubt_needs_its_own_evidence() {
             .for_each(|pass| pass[0].time_ns = Nanos::from_millis(260))),
         [Concern::NoSteadyState]
     );
+    assert_eq!(
+        concerns(|record| record.rows[0].passes[0][0].time_ns = Nanos::from_millis(400)),
+        [Concern::NoSteadyState]
+    );
     let drifted = concerns(|record| {
         let pass = vec![Sample { time_ns: Nanos::from_millis(260), ..record.rows[0].passes[0][0] }];
         record.drift.push(DriftProbe { row: 0, pass });

@@ -46,7 +46,7 @@ fn signal(name: &str, process: impl std::fmt::Display) {
 }
 
 fn stored(sandbox: &Sandbox) -> Record {
-    let [path] = &llm_dyno::files::list(&sandbox.path("results")).unwrap()[..] else {
+    let [path] = &llm_dyno::internals::list_files(&sandbox.path("results")).unwrap()[..] else {
         panic!("one record")
     };
     Record::read(path).unwrap()

@@ -13,7 +13,7 @@ use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device};
 use serde_json::json;
 
-use super::{Engine, Loader, Observed, Vocabulary};
+use super::{Engine, Loader, Maker, Observed, Vocabulary};
 use crate::error::{Error, IoContext, Result};
 use crate::model::{Config, Model};
 use crate::native::gguf::Header;
@@ -26,7 +26,10 @@ use crate::units::Tokens;
 use device::Target;
 use families::{FAMILIES, Family, Load, Network};
 
-pub fn build() -> EngineBuild {
+pub(super) const MAKER: Maker =
+    Maker { loader: |model| Box::new(CandleLoader { model, vocabulary: None }), build };
+
+fn build() -> EngineBuild {
     let is_vector = |feature: &&str| {
         ["avx", "fma", "f16c", "amx", "neon", "dotprod", "i8mm", "fp16", "bf16", "sve"]
             .iter()
@@ -52,7 +55,7 @@ impl Limits {
     }
 }
 
-pub struct CandleLoader {
+struct CandleLoader {
     model: Model,
     vocabulary: Option<Vocabulary>,
 }
@@ -70,10 +73,6 @@ struct Limits {
 }
 
 impl CandleLoader {
-    pub fn new(model: Model) -> Self {
-        Self { model, vocabulary: None }
-    }
-
     fn cannot_load(&self, reason: impl std::fmt::Display) -> Error {
         Error::bad_file(self.model.files.path(), format!("candle cannot load it: {reason}"))
     }
@@ -332,6 +331,7 @@ impl CandleLoader {
             type_v: cache_type,
             compute_type: cache_type.to_string(),
             placement: vec![limits.target.placed(limits.layers + 1)],
+            graph_parts: None,
             ignored_window: limits.window.filter(|_| !limits.family.honours_window),
         };
         // Only main memory can be counted.

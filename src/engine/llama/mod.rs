@@ -7,10 +7,12 @@ mod running;
 mod speculation;
 mod state;
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::{Engine, Loader, Observed, Speculative, Vocabulary, backends};
+use super::{Engine, Loader, Maker, Observed, Speculative, Vocabulary, backends};
 use crate::error::{Error, Result};
+use crate::files::{self, Existing};
 use crate::model::Model;
 use crate::native::backend;
 use crate::native::context::Context;
@@ -19,12 +21,15 @@ use crate::native::model::{self as native, Allocation};
 use crate::record::{
     Drafting, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Speculation, Test,
 };
-use crate::units::Tokens;
+use crate::units::{Sha256, Tokens};
 
 /// llama.cpp's `LLAMA_MAX_SEQ`.
 const MAX_SEQUENCES: u32 = 256;
 
-pub fn build() -> EngineBuild {
+pub(super) const MAKER: Maker =
+    Maker { loader: |model| Box::new(LlamaLoader { model, loaded: None }), build };
+
+fn build() -> EngineBuild {
     EngineBuild {
         engine: EngineKind::Llama,
         version: backend::version(),
@@ -32,14 +37,27 @@ pub fn build() -> EngineBuild {
     }
 }
 
-pub struct LlamaLoader {
+struct LlamaLoader {
     model: Model,
     loaded: Option<(LoadSettings, Allocation, Rc<native::Model>)>,
 }
 
 impl LlamaLoader {
-    pub fn new(model: Model) -> Self {
-        Self { model, loaded: None }
+    /// Where the size of the vocabulary is noted, once this build has found these bytes fit to run.
+    fn approval(&self) -> PathBuf {
+        let key = Sha256::of(format!("{}{}", self.model.info.sha256, backend::version()));
+        files::cache_folder().join("checked").join(key.to_string())
+    }
+
+    fn load(&self, load: &LoadSettings, allocation: Allocation) -> Result<native::Model> {
+        let (shards, facts) = (&self.model.files.weights, &self.model.info.facts);
+        match allocation {
+            Allocation::SizesOnly => match files::read_json(&self.approval()) {
+                Ok(tokens) => native::Model::sizes_only(shards, load, &facts.architecture, tokens),
+                Err(_) => native::Model::load(shards, load, Allocation::DryRun),
+            },
+            _ => native::Model::load(shards, load, allocation),
+        }
     }
 
     fn weights(
@@ -49,16 +67,15 @@ impl LlamaLoader {
     ) -> Result<Rc<native::Model>> {
         // Taken, so that other weights are freed before these are loaded.
         let serves = |kind| {
-            kind == allocation || (kind, allocation) == (Allocation::WithHeads, Allocation::Real)
+            use Allocation::{DryRun, Real, SizesOnly, WithHeads};
+            kind == allocation
+                || matches!((kind, allocation), (WithHeads, Real) | (DryRun, SizesOnly))
         };
         let kept =
             self.loaded.take().filter(|(settings, kind, _)| settings == load && serves(*kind));
         let (allocation, weights) = match kept {
             Some((_, kind, weights)) => (kind, weights),
-            None => (
-                allocation,
-                Rc::new(native::Model::load(&self.model.files.weights, load, allocation)?),
-            ),
+            None => self.load(load, allocation).map(|it| (it.allocation(), Rc::new(it)))?,
         };
         self.model.check_unchanged()?;
         self.loaded = Some((load.clone(), allocation, weights.clone()));
@@ -68,8 +85,8 @@ impl LlamaLoader {
     /// Whichever are loaded, for what does not depend on how.
     fn any_weights(&mut self) -> Result<Rc<native::Model>> {
         match &self.loaded {
-            Some((.., weights)) => Ok(weights.clone()),
-            None => self.weights(&LoadSettings::default(), Allocation::DryRun),
+            Some((_, kind, weights)) if *kind != Allocation::SizesOnly => Ok(weights.clone()),
+            _ => self.weights(&LoadSettings::default(), Allocation::DryRun),
         }
     }
 
@@ -124,6 +141,9 @@ impl Loader for LlamaLoader {
                 "llama.cpp reads GGUF; convert it with `Store::for_engine`",
             ));
         }
+        if self.approval().exists() {
+            return Ok(());
+        }
         match self.weights(&LoadSettings::default(), Allocation::DryRun) {
             Err(Error::Engine(reason)) => {
                 Err(Error::bad_file(&path, format!("llama.cpp cannot load it: {reason}")))
@@ -131,7 +151,15 @@ impl Loader for LlamaLoader {
             Ok(weights) if weights.traits().encoder_decoder => {
                 Err(Error::bad_file(&path, "encoder-decoder models are not supported"))
             }
-            other => other.map(drop),
+            other => {
+                // Without the note, the next run only takes longer.
+                let _ = files::write_json_lazily(
+                    &self.approval(),
+                    &other?.vocabulary_size(),
+                    Existing::Replace,
+                );
+                Ok(())
+            }
         }
     }
 
@@ -144,7 +172,7 @@ impl Loader for LlamaLoader {
     }
 
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
-        let weights = self.weights_for(settings, Allocation::DryRun)?;
+        let weights = self.weights_for(settings, Allocation::SizesOnly)?;
         let context = Context::new(weights, settings, test.context())?;
         memory::account(&context, settings, self.model.info.facts.weight_bytes()).map(Some)
     }

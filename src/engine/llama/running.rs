@@ -65,6 +65,7 @@ impl Llama {
             type_v: settings.cache_types().1,
             compute_type: "f32".into(),
             placement: memory::placement(&context, stored_weights),
+            graph_parts: Some(context.graph_parts()),
             ignored_window: None,
         };
         let caches = cache_sizes(log);

@@ -61,7 +61,8 @@ fn entry(row: &Fields, metrics: &Fields, recipe: &str) -> Result<Entry, String> 
         synthetic: row.get("synthetic") == Some(&Value::Bool(true)),
         fast_fill: row.get("fill").is_some_and(|fill| fill == "fast"),
         remark: is_inflated
-            .then(|| "its prefill rate had the help of a prompt cache, and is left out".into()),
+            .then(|| "its prefill rate had the help of a prompt cache, and is left out".into())
+            .or_else(|| Some(row.get("remark")?.as_str()?.to_owned())),
         ..Entry::default()
     })
 }

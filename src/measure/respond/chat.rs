@@ -38,8 +38,7 @@ fn compile(source: &str) -> Result<Environment<'static>, minijinja::Error> {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
     });
     // These tags mark the assistant's part for training, and render as their content.
-    let tags = regex::Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-        .expect("the pattern is valid");
+    let tags = regex::regex!(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
     let source = tags.replace_all(source, |tag: &regex::Captures| {
         format!("{}{}{}", &tag[1], if tag[1].ends_with("end") { "if" } else { "if true" }, &tag[2])
     });

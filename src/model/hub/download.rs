@@ -66,7 +66,11 @@ pub(super) fn download(
                 )));
             }
         }
+        let stamp = hash::Stamp::of(&partial)?;
         std::fs::rename(&partial, &blob).cannot("write", &blob)?;
+        if let Digest::Sha256(sha256) = digest {
+            hash::remember_moved(&blob, &stamp, *sha256);
+        }
     }
     cache::link(&blob, &cache::snapshot(origin).join(&file.path))
 }

@@ -38,8 +38,7 @@ impl FromStr for HubModel {
 
     fn from_str(text: &str) -> Result<Self> {
         let form =
-            regex::Regex::new(r"^([\w.-]+/[\w.-]+)(?:/([^:@]+))?(?::([\w.-]+))?(?:@([\w./-]+))?$")
-                .expect("the pattern is valid");
+            regex::regex!(r"^([\w.-]+/[\w.-]+)(?:/([^:@]+))?(?::([\w.-]+))?(?:@([\w./-]+))?$");
         let invalid =
             || Error::Usage(format!("{text} is not of the form OWNER/REPO[:QUANT][@REVISION]"));
         let parts = form.captures(text).ok_or_else(invalid)?;

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use regex::Regex;
-
 use super::{HubModel, RemoteFile};
 use crate::model::Quant;
 use crate::model::local::{COMPANIONS, CONFIG, SINGLE_FILE, shard_names};
@@ -66,8 +64,7 @@ fn only(candidates: Vec<&str>) -> Result<Option<&str>, String> {
 
 fn by_quant<'a>(files: &'a [RemoteFile], quant: Option<&str>) -> Result<&'a str, String> {
     let pattern =
-        Regex::new(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|(?:MX|NV)FP4\w*))")
-            .expect("the pattern is valid");
+        regex::regex!(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|(?:MX|NV)FP4\w*))");
     let tag = |path: &str| {
         pattern.captures_iter(&path.to_uppercase()).last().map(|found| found[1].to_owned())
     };

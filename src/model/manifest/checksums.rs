@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use base64::Engine;
-use regex::Regex;
+use regex::regex;
 
 use crate::units::{Bytes, Sha256};
 
@@ -29,9 +29,8 @@ fn unescape(name: &str) -> String {
 
 /// A line that cannot be read is an error: skipping it would pass a file unchecked.
 pub fn parse(text: &str) -> Result<Vec<Checksum>, String> {
-    let pattern = |pattern| Regex::new(pattern).expect("the pattern is valid");
-    let bsd = pattern(r"^([A-Za-z][\w/-]{1,15}) ?\((.*)\) ?= ?(\S+)$");
-    let gnu = pattern(r"^(\S+)(?:[ \t]+\*?(.+))?$");
+    let bsd = regex!(r"^([A-Za-z][\w/-]{1,15}) ?\((.*)\) ?= ?(\S+)$");
+    let gnu = regex!(r"^(\S+)(?:[ \t]+\*?(.+))?$");
     let (mut checksums, mut sizes, mut others) = (Vec::new(), HashMap::new(), Vec::new());
     for (line, number) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..) {
         if line.is_empty() || line.starts_with(['#', ';']) || line.starts_with("TIMESTAMP =") {

@@ -14,6 +14,7 @@ use crate::model::local::{COMPANIONS, LFS_POINTER};
 use crate::model::ollama::{self, OllamaManifest};
 use crate::units::{Bytes, Sha256};
 
+/// A file, and what a manifest says of it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Expected {
     pub path: PathBuf,
@@ -22,6 +23,7 @@ pub struct Expected {
     pub tensors: Vec<TensorEntry>,
 }
 
+/// The files that a manifest of any kind expects.
 #[derive(Clone, Debug)]
 pub struct Listing {
     pub path: PathBuf,
@@ -85,6 +87,7 @@ impl FileSet {
 }
 
 impl Listing {
+    /// Reads our manifests, checksum files, download manifests, Git LFS pointers and Ollama's manifests.
     pub fn read(path: &Path) -> Result<Self> {
         if crate::model::local::sniff(path).is_ok() {
             return Err(Error::bad_file(

@@ -24,6 +24,7 @@ use crate::units::{Bytes, Sha256};
 const FORMAT: &str = "llm-dyno-manifest";
 const VERSION: u32 = 1;
 
+/// Our own kind of manifest, as it is stored.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     format: String,
@@ -34,6 +35,7 @@ pub struct Manifest {
     pub lineage: Option<Lineage>,
 }
 
+/// Files, and where their paths start.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileSet {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,6 +54,7 @@ pub enum Root {
     HubCache,
 }
 
+/// One file of a manifest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileEntry {
     pub path: String,
@@ -61,6 +64,7 @@ pub struct FileEntry {
     pub tensors: Vec<TensorEntry>,
 }
 
+/// The hash of one tensor's bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TensorEntry {
     pub name: String,
@@ -217,6 +221,7 @@ impl Manifest {
         Ok(Self::new(FileSet::describe(&all, folder, detail, progress)?, None))
     }
 
+    /// Reads one of ours. [`Listing::read`] takes every kind.
     pub fn read(path: &Path) -> Result<Self> {
         Self::from_json(files::read_json(path)?).map_err(|problem| Error::bad_file(path, problem))
     }

@@ -15,6 +15,7 @@ use crate::progress::Progress;
 use crate::record::default_threads;
 use crate::units::Sha256;
 
+/// Whether a file has the expected bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -24,6 +25,7 @@ pub enum Verdict {
     Missing,
 }
 
+/// What checking one file showed.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub path: PathBuf,
@@ -35,6 +37,7 @@ pub struct Finding {
     pub differing_tensors: Option<Vec<String>>,
 }
 
+/// Reads every byte, of several files at once, and gives a finding for each in order.
 pub fn verify(files: &[Expected], progress: Progress) -> Vec<Finding> {
     let size = |file: &Expected| files::size(&file.path).unwrap_or_default();
     let bar = progress.bytes("verifying".into(), files.iter().map(size).sum());

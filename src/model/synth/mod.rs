@@ -27,6 +27,7 @@ use crate::record::Format;
 use crate::units::Bytes;
 use weights::RandomWeights;
 
+/// A model with random weights, to be made.
 #[derive(Clone, Debug)]
 pub struct Synthetic {
     /// A Hugging Face config.json.
@@ -38,6 +39,7 @@ pub struct Synthetic {
     pub seed: u64,
 }
 
+/// Writes the model, and beside it a manifest with its lineage.
 pub fn synthesize(request: &Synthetic, output: &Output, progress: Progress) -> Result<Made> {
     let Synthetic { quant, format, layers, seed, .. } = *request;
     let mut config = Config::read(&request.config)?;

@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use crate::formats::Document;
 use crate::formats::entry::Entry;
-use crate::record::{Activity, Breakdown, Facet, Reading, Record};
-use crate::report::{compare, model_label, profile, show};
+use crate::record::{Activity, Breakdown, Facet, Phase, Reading, Record};
+use crate::report::compare::Finding;
+use crate::report::{model_label, profile, show};
 
 /// More lines than this cannot be told apart.
 const MOST_SERIES: usize = 10;
@@ -117,11 +118,12 @@ pub fn of_entries(entries: &[(String, &Entry)]) -> Vec<Chart> {
         |entry: &Entry| Vec::from_iter([entry.work()].into_iter().chain(entry.marks())).join("; ");
     let single = || entries.iter().filter(|(_, entry)| entry.is_single_stream());
     let has_depths = single().any(|(_, entry)| entry.test.is_some_and(|it| it.n_depth.0 > 0));
-    let against_context = |title, kind: usize| {
+    let against_context = |title, phase: Phase| {
         let points = single().filter_map(|(name, entry)| {
-            let rate = entry.rates()[kind].1?;
+            let rate = if phase == Phase::Prefill { entry.prefill } else { entry.decode }?;
             // A prompt's rate depends on its length as well as on the depth below it.
-            let length = entry.test.filter(|it| kind == 0 && it.n_gen.0 == 0 && has_depths);
+            let length =
+                entry.test.filter(|it| phase == Phase::Prefill && it.n_gen.0 == 0 && has_depths);
             let name = length.map_or(name.clone(), |test| format!("{name}, pp{}", test.n_prompt));
             Some((
                 name,
@@ -151,8 +153,8 @@ pub fn of_entries(entries: &[(String, &Entry)]) -> Vec<Chart> {
     }));
     throughput.retain(|series| series.points.iter().any(|point| point.x > 1.0));
     let charts = [
-        against_context("Decode", 1),
-        against_context("Prefill", 0),
+        against_context("Decode", Phase::Decode),
+        against_context("Prefill", Phase::Prefill),
         curves("Memory", "context tokens", "GiB", grouped(memory)),
         curves("Total decode", "streams", "tokens per second", throughput),
     ];
@@ -271,8 +273,7 @@ fn kernels(label: &str, breakdown: &Breakdown) -> Vec<Chart> {
     charts
 }
 
-fn comparison(record: &Record) -> Vec<Chart> {
-    let findings = compare::live(record).all;
+fn comparison(record: &Record, findings: &[Finding]) -> Vec<Chart> {
     let verdicts = findings.iter().take(MOST_BARS).filter_map(|finding| {
         let label = format!("{}: {}", finding.label, finding.verdict);
         finding
@@ -317,8 +318,8 @@ fn comparison(record: &Record) -> Vec<Chart> {
         .collect()
 }
 
-pub fn of_record(record: &Record) -> Vec<Chart> {
+pub fn of_record(record: &Record, findings: &[Finding]) -> Vec<Chart> {
     let profiles = profile::breakdowns(record);
     let kernels = profiles.iter().take(4).flat_map(|(label, breakdown)| kernels(label, breakdown));
-    comparison(record).into_iter().chain(kernels).chain(telemetry(record)).collect()
+    comparison(record, findings).into_iter().chain(kernels).chain(telemetry(record)).collect()
 }

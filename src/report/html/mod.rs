@@ -6,7 +6,8 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Value};
 use serde_json::json;
 
-use super::{compare, notes, profile, run, show, tune};
+use super::compare::{self, Findings};
+use super::{notes, profile, run, show, tune};
 use crate::formats::entry::{Entry, Figure};
 use crate::formats::{Document, flags};
 use crate::record::Record;
@@ -36,8 +37,8 @@ fn headline(
     }))
 }
 
-fn findings(record: &Record) -> Vec<String> {
-    let verdicts = compare::live(record).all.into_iter().filter_map(|finding| {
+fn findings(record: &Record, compared: &Findings) -> Vec<String> {
+    let verdicts = compared.all.iter().filter_map(|finding| {
         let ratio = finding.ratio?;
         let range = super::interval(ratio).map(|range| format!(" ({range})")).unwrap_or_default();
         Some(format!(
@@ -101,7 +102,9 @@ pub fn page(documents: &[Document]) -> String {
     let (entries, detailed) =
         (charts::named(documents), &documents[..documents.len().min(MOST_DETAILED)]);
     let records =
-        || detailed.iter().filter_map(|document| Some((&document.name, document.record.as_ref()?)));
+        detailed.iter().filter_map(|document| Some((&document.name, document.record.as_ref()?)));
+    let records =
+        Vec::from_iter(records.map(|(name, record)| (name, record, compare::live(record))));
 
     let headlines = [
         headline("decode", &entries, |entry| entry.decode.filter(|_| entry.is_single_stream())),
@@ -124,12 +127,12 @@ pub fn page(documents: &[Document]) -> String {
             )
         }),
     ];
-    let of_records = records().flat_map(|(name, record)| {
+    let of_records = records.iter().flat_map(|(name, record, compared)| {
         let all = [
             notes::errors(record),
             notes::warnings(record),
             notes::notes(record),
-            compare::live(record).notes,
+            compared.notes.clone(),
         ];
         all.into_iter()
             .flatten()
@@ -137,11 +140,11 @@ pub fn page(documents: &[Document]) -> String {
     });
     let warnings =
         of_records.chain(detailed.iter().flat_map(show::notes)).chain(limits.into_iter().flatten());
-    let details = records().map(|(name, record)| json!({ "name": name, "command": record.command.first(), "charts": charts::of_record(record), "table": compare::live_cells(record) }));
+    let details = records.iter().map(|(name, record, compared)| json!({ "name": name, "command": record.command.first(), "charts": charts::of_record(record, &compared.all), "table": compare::live_cells(record) }));
     let context = json!({
         "files": Vec::from_iter(detailed.iter().map(|document| &document.name)),
         "headlines": Vec::from_iter(headlines.into_iter().flatten()),
-        "findings": Vec::from_iter(records().flat_map(|(_, record)| findings(record))),
+        "findings": Vec::from_iter(records.iter().flat_map(|(_, record, compared)| findings(record, compared))),
         "warnings": Vec::from_iter(warnings),
         "charts": charts::of_entries(&entries),
         "details": Vec::from_iter(details),

@@ -27,7 +27,7 @@ fn swapped_pages() -> Result<u64, &'static str> {
 impl Sensor for Memory {
     fn read(&mut self, _: &Subject, reading: &mut Reading, gaps: &mut Gaps) {
         self.system.refresh_memory();
-        reading.host.available_bytes = Some(HostMemory::of(&self.system).available);
+        reading.host.available_bytes = Some(HostMemory::of(&mut self.system).available);
         reading.host.swap_used_bytes = Some(Bytes(self.system.used_swap()));
         reading.host.swapped_pages =
             self.swapped.advance(gaps.keep("swapped pages", swapped_pages()));
