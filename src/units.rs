@@ -77,6 +77,11 @@ impl fmt::Display for Tokens {
     }
 }
 
+impl Bytes {
+    pub(crate) const MIB: f64 = (1 << 20) as f64;
+    pub(crate) const GIB: f64 = (1 << 30) as f64;
+}
+
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         indicatif::BinaryBytes(self.0).fmt(f)

@@ -58,10 +58,8 @@ pub(super) fn slug(text: &str) -> String {
     Vec::from_iter(words).join("-").to_lowercase().chars().take(120).collect()
 }
 
-/// The series that have a measured run, each with the row of one.
 pub(super) fn series_of(record: &Record) -> Result<Vec<(&Series, &Row)>, String> {
-    let all = record.series.iter().filter_map(|series| Some((series, series.typical_row(record)?)));
-    Some(Vec::from_iter(all))
+    Some(record.measured_series())
         .filter(|all| !all.is_empty())
         .ok_or("it holds real requests, which `llm-dyno run` measures".into())
 }

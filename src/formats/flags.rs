@@ -25,8 +25,7 @@ pub fn llama_cpp(row: &Row) -> Option<String> {
     let (has_prompt, generates) = (row.test.n_prompt > Tokens::ZERO, row.test.n_gen > Tokens::ZERO);
     let overrides =
         load.tensor_overrides.iter().map(|(pattern, buffer)| format!("{pattern}={buffer}"));
-    let shares =
-        load.tensor_split.iter().rposition(|&share| share > 0.0).map_or(0, |last| last + 1);
+
     let devices = |names: &Vec<String>| {
         if names.is_empty() { "none".into() } else { quoted(&names.join(",")) }
     };
@@ -49,11 +48,8 @@ pub fn llama_cpp(row: &Row) -> Option<String> {
         (load.n_cpu_moe > 0).then(|| format!("-ncmoe {}", load.n_cpu_moe)),
         (!load.tensor_overrides.is_empty())
             .then(|| format!("-ot {}", quoted(&Vec::from_iter(overrides).join(",")))),
-        (shares > 1).then(|| {
-            format!(
-                "-ts {}",
-                Vec::from_iter(load.tensor_split[..shares].iter().map(f32::to_string)).join(",")
-            )
+        (load.shares().len() > 1).then(|| {
+            format!("-ts {}", Vec::from_iter(load.shares().iter().map(f32::to_string)).join(","))
         }),
         (load.split_mode != usual.split_mode).then(|| format!("-sm {}", load.split_mode)),
         (load.main_gpu > 0).then(|| format!("-mg {}", load.main_gpu)),

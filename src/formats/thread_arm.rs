@@ -176,7 +176,7 @@ fn arm(record: &Record, series: &Series, row: &Row) -> Value {
         "size_vram": on_gpus,
         "size_total": row.memory.as_ref().map(|memory| memory.total()),
         "cpu_only_receipt": row.effective.as_ref().map(|it| it.is_cpu_only()),
-        "peak_runner_rss_gib": rounded(json!(readings().filter_map(|it| it.process.resident_bytes).max().map(|it| it.0 as f64 / f64::from(1 << 30))), "", |_| 2),
+        "peak_runner_rss_gib": rounded(json!(readings().filter_map(|it| it.process.resident_bytes).max().map(|it| it.0 as f64 / Bytes::GIB)), "", |_| 2),
         "peak_runner_threads": readings().filter_map(|reading| reading.process.threads).max(),
         "loadavg_during_runs": rounded(json!(load), "", |_| 2),
         "contention_suspected": is_judged.then_some(is_contended),

@@ -226,6 +226,13 @@ impl Transcript {
     }
 }
 
+impl Record {
+    /// Those with a measured run, each with its typical row.
+    pub(crate) fn measured_series(&self) -> Vec<(&Series, &Row)> {
+        self.series.iter().filter_map(|series| Some((series, series.typical_row(self)?))).collect()
+    }
+}
+
 impl Series {
     /// Without the warm-ups.
     pub fn measured(&self) -> impl Iterator<Item = &Run> {

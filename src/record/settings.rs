@@ -40,6 +40,12 @@ impl LoadSettings {
         Self { devices: Some(Vec::new()), ..Self::default() }
     }
 
+    /// `tensor_split` without the zeros at its end.
+    pub(crate) fn shares(&self) -> &[f32] {
+        let last = self.tensor_split.iter().rposition(|&share| share > 0.0);
+        &self.tensor_split[..last.map_or(0, |last| last + 1)]
+    }
+
     pub(crate) fn fits_placement(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
     }

@@ -36,12 +36,6 @@ fn summary(record: &Record, series: &Series, figure: Figure) -> Option<Summary> 
     Summary::of(&Vec::from_iter(series.valid(record).filter_map(figure)))
 }
 
-/// Those with a measured run, each with that run's row.
-fn shown(record: &Record) -> Vec<(&Series, &Row)> {
-    let all = record.series.iter();
-    all.filter_map(|series| Some((series, series.typical_row(record)?))).collect()
-}
-
 /// Random weights accept drafts by chance or by repeating themselves.
 fn is_acceptance_meaningless(record: &Record, series: &Series, row: &Row) -> bool {
     series.draft_model.into_iter().chain([row.model]).any(|it| record.models[it].facts.synthetic)
@@ -86,7 +80,7 @@ fn span(counts: impl Iterator<Item = Tokens>) -> Option<String> {
 }
 
 fn overview(record: &Record) -> Table {
-    let shown = shown(record);
+    let shown = record.measured_series();
     let (all, rows) = (|| shown.iter().map(|it| it.0), Vec::from_iter(shown.iter().map(|it| it.1)));
     let mut table = Table::default();
     table.sparse("#", (1..=shown.len()).map(|number| Some(number).filter(|_| shown.len() > 1)));
@@ -125,7 +119,7 @@ fn overview(record: &Record) -> Table {
 }
 
 fn speculation(record: &Record) -> Option<Table> {
-    let numbered = shown(record).into_iter().zip(1..);
+    let numbered = record.measured_series().into_iter().zip(1..);
     let shown = Vec::from_iter(numbered.filter(|((series, _), _)| series.baseline.is_some()));
     let all = || shown.iter().map(|((series, _), _)| *series);
     let drafts = || all().map(|series| pooled_drafts(record, series));
@@ -181,7 +175,7 @@ fn sameness(record: &Record, series: &Series) -> Option<String> {
 }
 
 fn statistics(record: &Record) -> Option<Table> {
-    let (shown, mut lines) = (shown(record), Vec::new());
+    let (shown, mut lines) = (record.measured_series(), Vec::new());
     for ((series, _), number) in shown.iter().zip(1..) {
         let mut own: Vec<(usize, &str, Summary)> = Vec::new();
         for (_, name, figure) in FIGURES {
@@ -367,7 +361,7 @@ pub(super) fn notes(record: &Record) -> Vec<String> {
             is_cut_off.then_some("output that -n cut off is not whole JSON, and was not validated"),
         ]
     };
-    shown(record).into_iter().flat_map(about).flatten().map(str::to_owned).collect()
+    record.measured_series().into_iter().flat_map(about).flatten().map(str::to_owned).collect()
 }
 
 /// A sentence for each mode that speculates.

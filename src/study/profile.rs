@@ -1,5 +1,7 @@
 //! Profiles of one kind of step, with the cases and depths taking turns.
 
+use std::cell::LazyCell;
+
 use jiff::Timestamp;
 
 use super::hosts::Hosts;
@@ -57,7 +59,8 @@ struct Stage<'a> {
     runner: &'a Runner,
     watch: Watch,
     clock: Clock,
-    probe: CpuProbe,
+    /// Made once the weights have their memory.
+    probe: LazyCell<Option<CpuProbe>>,
     gpus: Vec<Ceiling>,
 }
 
@@ -81,7 +84,7 @@ impl ProfileStudy {
         }
         let waves = survey::plan(&mut record.rows, lanes, &models, runner, Loading::Shared)?;
         let watch = Watch::start(&mut record, Sampling::default().telemetry_ns, clock, runner);
-        let (probe, gpus) = (CpuProbe::new()?, ceiling::of_gpus());
+        let (probe, gpus) = (LazyCell::new(CpuProbe::new as _), ceiling::of_gpus());
         let mut stage = Stage {
             study: self,
             record: &mut record,
@@ -197,7 +200,9 @@ impl Stage<'_> {
         if !settings.scheduling.cpus.is_empty() || env!("DYNO_OPT_LEVEL") == "0" {
             return;
         }
-        let tried = self.probe.measure(settings.n_threads);
+        let Some(tried) = self.probe.as_ref().map(|it| it.measure(settings.n_threads)) else {
+            return;
+        };
         match profile.ceilings.iter_mut().find(|known| known.device == tried.device) {
             Some(known) => known.raise_to(&tried),
             None => profile.ceilings.push(tried),

@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use memmap2::MmapMut;
 
-use crate::error::Result;
 use crate::native::{peak, system};
-use crate::record::{CPU, Ceiling};
+use crate::record::{CPU, Ceiling, HostMemory};
 use crate::units::Bytes;
 
 /// The buffer is this many times the largest cache, within these bounds.
@@ -74,14 +73,17 @@ pub struct CpuProbe {
 }
 
 impl CpuProbe {
-    pub fn new() -> Result<Self> {
-        let mut memory = system::scratch_memory(beyond_caches(), None)?;
+    /// `None` if memory is short, since a smaller buffer would measure the caches.
+    pub fn new() -> Option<Self> {
+        let size =
+            Some(beyond_caches()).filter(|size| size.0 <= HostMemory::read().available.0 / 2)?;
+        let mut memory = system::scratch_memory(size, None).ok()?;
         // Untouched pages would all be one page of zeros, and one thread's all on one socket.
         let share = memory.len().div_ceil(crate::record::default_threads() as usize);
         std::thread::scope(|scope| {
             memory.chunks_mut(share).for_each(|part| drop(scope.spawn(|| part.fill(1))))
         });
-        Ok(Self { memory, cache: largest_cache() })
+        Some(Self { memory, cache: largest_cache() })
     }
 
     /// One try at each limit, which takes some tens of milliseconds.

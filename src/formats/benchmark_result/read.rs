@@ -75,7 +75,7 @@ pub(in crate::formats) fn object(object: &Fields, document: &mut Document) -> Ou
         decode_tok_s_per_stream: decode.map(|rate| rate.mean),
         ttft_ms: stats::median(&all("/client_measurements/time_to_first_content_token_ms")),
         memory_bytes: most("/telemetry_summary/peak_vram_used_mib")
-            .map(|mib| Bytes((mib * f64::from(1 << 20)) as u64)),
+            .map(|mib| Bytes((mib * Bytes::MIB) as u64)),
         samples: Some(completed as u64),
         synthetic: configuration["synthetic_model"] == true,
         error: (completed == 0).then(|| failure.unwrap_or("no run was completed").to_owned()),

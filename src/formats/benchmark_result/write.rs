@@ -22,7 +22,7 @@ const ENGINE_COMMITS: [(&str, &str, &str); 2] = [
 const LEAST_INTERVAL: Nanos = Nanos::from_millis(100);
 
 fn sample(record: &Record, reading: &Reading, start: Nanos) -> Option<Value> {
-    let (process, mib) = (&reading.process, |bytes: Bytes| bytes.0 as f64 / f64::from(1 << 20));
+    let (process, mib) = (&reading.process, |bytes: Bytes| bytes.0 as f64 / Bytes::MIB);
     let machine_seconds = reading.interval_ns.seconds() * record.machine.usable_cpus as f64;
     let gpu = reading.gpus.first().map(|gpu| {
         json!({
@@ -154,10 +154,9 @@ fn result(record: &Record, series: &Series, row: &Row, export: &mut Export) -> R
     let Origin { repository, revision } = model.origin.clone().or(export.origin.clone()).ok_or(
         "the format needs the model's hub repository and commit; `llm-dyno run -hf OWNER/REPO` records them, or give --origin",
     )?;
-    let commit = record
-        .dyno_commit
-        .as_ref()
-        .ok_or("the format needs llm-dyno's commit; run again with one built from git")?;
+    let commit = record.dyno_commit.as_ref().ok_or(
+        "the format needs llm-dyno's commit; run again with one built from git or a package",
+    )?;
     let build = record.build_for(row).ok_or("the record names no engine build")?;
     let known = ENGINE_COMMITS.iter().find(|(version, ..)| build.version.ends_with(version));
     let (_, engine, engine_commit) = known.ok_or_else(|| {

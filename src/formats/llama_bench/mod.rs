@@ -99,8 +99,7 @@ pub fn settings(row: &Row) -> Value {
     let joined = |parts: Vec<String>, separator: &str, none: &str| {
         if parts.is_empty() { none.to_owned() } else { parts.join(separator) }
     };
-    let shares =
-        load.tensor_split.iter().rposition(|&share| share > 0.0).map_or(0, |last| last + 1);
+
     json!({
         "n_batch": asked.n_batch,
         "n_ubatch": asked.n_ubatch,
@@ -121,7 +120,7 @@ pub fn settings(row: &Row) -> Value {
             (None, switch) => i32::from(switch == Switch::On),
         },
         "devices": load.devices.clone().map_or("auto".to_owned(), |devices| joined(devices, "/", "none")),
-        "tensor_split": joined(load.tensor_split[..shares].iter().map(|share| format!("{share:.2}")).collect(), "/", "0.00"),
+        "tensor_split": joined(load.shares().iter().map(|share| format!("{share:.2}")).collect(), "/", "0.00"),
         "tensor_buft_overrides": joined(load.tensor_overrides.iter().map(|(pattern, buffer)| format!("{pattern}={buffer}")).collect(), ";", "none"),
         "load_mode": load.load_mode,
         "lazy_mode": load.lazy_mode,

@@ -5,4 +5,4 @@ pub(super) mod write;
 
 const VERSION: &str = "local-ai-registry/v1";
 /// Its `peak_vram_gb` is in these.
-const GIB: f64 = (1u64 << 30) as f64;
+const GIB: f64 = crate::units::Bytes::GIB;

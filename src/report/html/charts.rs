@@ -7,12 +7,12 @@ use crate::formats::entry::Entry;
 use crate::record::{Activity, Breakdown, Facet, Phase, Reading, Record};
 use crate::report::compare::Finding;
 use crate::report::{model_label, profile, show};
+use crate::units::{Bytes, Nanos};
 
 /// More lines than this cannot be told apart.
 const MOST_SERIES: usize = 10;
 const MOST_BARS: usize = 24;
 const MOST_READINGS: usize = 2000;
-const GIB: f64 = (1u64 << 30) as f64;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Point {
@@ -138,7 +138,11 @@ pub fn of_entries(entries: &[(String, &Entry)]) -> Vec<Chart> {
     let memory = single().filter_map(|(name, entry)| {
         Some((
             name.clone(),
-            point(entry.context_tokens? as f64, entry.memory_bytes?.0 as f64 / GIB, label(entry)),
+            point(
+                entry.context_tokens? as f64,
+                entry.memory_bytes?.0 as f64 / Bytes::GIB,
+                label(entry),
+            ),
         ))
     });
     let mut throughput = grouped(entries.iter().filter_map(|(name, entry)| {
@@ -172,7 +176,7 @@ fn telemetry(record: &Record) -> Vec<Chart> {
         }
     }
     // CPU time comes in ticks of 10 ms.
-    fn cpus(reading: &Reading, time: Option<crate::units::Nanos>) -> Option<f64> {
+    fn cpus(reading: &Reading, time: Option<Nanos>) -> Option<f64> {
         Some(
             time.filter(|_| reading.interval_ns.millis() >= 50.0)?.seconds()
                 / reading.interval_ns.seconds(),
@@ -192,8 +196,8 @@ fn telemetry(record: &Record) -> Vec<Chart> {
             "Memory",
             "GiB",
             &[
-                ("resident", |it| Some(it.process.resident_bytes?.0 as f64 / GIB)),
-                ("on the GPU", |it| Some(it.gpus.first()?.used_bytes?.0 as f64 / GIB)),
+                ("resident", |it| Some(it.process.resident_bytes?.0 as f64 / Bytes::GIB)),
+                ("on the GPU", |it| Some(it.gpus.first()?.used_bytes?.0 as f64 / Bytes::GIB)),
             ],
         ),
         ("GPU power", "watts", &[("power", |it| it.gpus.first()?.power_watts)]),
