@@ -137,8 +137,13 @@ impl Document {
     pub(super) fn push(&mut self, mut entry: Entry, setup: Setup) {
         let redactor = Redactor::for_this_machine();
         let public = |setup: &Setup| {
-            let redact = |key: &str, value| {
-                if key == "model_filename" { redactor.path(value) } else { redactor.text(value) }
+            let redact = |key: &str, value| match key {
+                "model_filename" => redactor.path(value),
+                // RPC servers stand in these as HOST:PORT.
+                "gpu_info" | "devices" | "tensor_buft_overrides" => {
+                    regex::regex!(r"[\w.-]+:\d{2,5}\b").replace_all(value, "node").into()
+                }
+                _ => redactor.text(value),
             };
             Rc::new(setup.iter().map(|(&key, value)| (key, redact(key, value))).collect())
         };

@@ -19,9 +19,9 @@ use crate::units::{Bytes, Sha256};
 /// Small enough to still be in the CPU's cache when it is hashed.
 const BUFFER: usize = 256 << 10;
 
-/// A file can change again within a step of its file system's clock, and keep its times. These are
-/// the coarsest steps, of clocks that count whole seconds and of the others.
-const COARSE_STEP: Duration = Duration::from_secs(2);
+/// The coarsest clock among file systems. A file can change again within it and keep its times.
+const CLOCK_STEP: Duration = Duration::from_secs(2);
+/// Enough where both times are from one clock that counts parts of a second.
 const FINE_STEP: Duration = Duration::from_millis(50);
 
 pub(super) fn absorb(
@@ -107,11 +107,6 @@ impl Stamp {
     }
 }
 
-/// Whether a write at `later` or after it would get another time than `time`.
-fn has_settled(time: Duration, later: Duration) -> bool {
-    time + if time.subsec_nanos() == 0 { COARSE_STEP } else { FINE_STEP } < later
-}
-
 fn note_of(path: &Path) -> Result<PathBuf> {
     let key = Sha256::of(path.canonicalize().cannot("read", path)?.as_os_str().as_encoded_bytes());
     Ok(files::cache_folder().join("hashes").join(key.to_string()))
@@ -126,9 +121,10 @@ fn remember(path: &Path, stamp: Stamp, sha256: Sha256) {
 
 /// Keeps the hash of a file of our own that was hashed as `before`, and has just been moved to `path`.
 pub(super) fn remember_moved(path: &Path, before: &Stamp, sha256: Sha256) {
+    let step = if before.modified.subsec_nanos() == 0 { CLOCK_STEP } else { FINE_STEP };
     if let Ok(now) = Stamp::of(path)
         && now == (Stamp { changed: now.changed, ..before.clone() })
-        && has_settled(before.modified, now.changed)
+        && before.modified + step < now.changed
     {
         remember(path, now, sha256);
     }
@@ -143,7 +139,7 @@ pub(super) fn remembered(paths: &[PathBuf], progress: Progress) -> Result<Vec<Sh
             Ok((noted, sha256)) if noted == stamp => return Ok(sha256),
             _ => bar.inc_length(stamp.size.0),
         }
-        let had_settled = has_settled(stamp.changed, since_epoch(SystemTime::now()));
+        let had_settled = stamp.changed + CLOCK_STEP < since_epoch(SystemTime::now());
         let sha256 = of_file(path, &bar)?;
         if had_settled {
             remember(path, stamp, sha256);

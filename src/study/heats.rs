@@ -1,11 +1,12 @@
 //! Drops the clearly slower of many candidates after as few slices as that takes.
 
 use super::lanes::{Lane, Loading};
+use super::pace;
 use super::race::{Heat, Schedule, Tempo, Track};
 use crate::error::Result;
 use crate::record::{Settings, Test};
 use crate::stats;
-use crate::units::Tokens;
+use crate::units::{Nanos, Tokens};
 
 /// The warm-up's prompt.
 const SHORT_PROMPT: Tokens = Tokens(64);
@@ -91,6 +92,13 @@ pub(super) fn run(
                 .fold(speed, |best, it| best.max(it.1));
             behind[seat] = (leader - speed > FAR_BEHIND.ln()).then_some(None);
         }
+        // A GPU sets up again for each shape.
+        let is_cold = |seat: &usize| {
+            behind[*seat].is_none()
+                && pace::is_setting_up(track.row(&heat.lanes[*seat]), 0, Nanos::ZERO)
+        };
+        let cold = Vec::from_iter(all.iter().copied().filter(is_cold));
+        track.warm_up(&mut heat, &cold, slice)?;
     }
 
     let (mut logs, mut end) = (vec![Vec::new(); all.len()], None);

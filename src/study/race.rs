@@ -1,6 +1,7 @@
 //! Rows of one test that take turns in short slices: what `compare` and `tune` are made of.
 
-use std::time::Instant;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use rand::seq::SliceRandom;
@@ -229,23 +230,28 @@ impl<'a> Track<'a> {
         Ok(times)
     }
 
-    /// Untimed cycles until no device is still setting up. Gives the last one's times.
+    /// An untimed slice for each seat, and more while its device is setting up. Gives each one's last time.
     pub fn warm_up(
         &mut self,
         heat: &mut Heat,
         seats: &[usize],
         trial: Slice,
     ) -> Result<Vec<(usize, f64)>> {
-        let (start, mut runs) = (self.clock.now(), 0);
-        loop {
-            let times = self.cycle(heat, seats, trial, false)?;
-            runs += 1;
-            let each = Nanos((self.clock.now() - start).0 / seats.len() as u64);
-            if !times.iter().any(|it| pace::is_setting_up(self.row(&heat.lanes[it.0]), runs, each))
-            {
-                return Ok(times);
+        let (mut cold, mut all) = (seats.to_vec(), BTreeMap::<_, Vec<f64>>::new());
+        while !cold.is_empty() {
+            let times = self.cycle(heat, &cold, trial, false)?;
+            cold.clear();
+            for (seat, time) in times {
+                let own = all.entry(seat).or_default();
+                own.push(time);
+                let spent = Duration::from_secs_f64(own.iter().sum()).into();
+                cold.extend(
+                    pace::is_setting_up(self.row(&heat.lanes[seat]), own.len(), spent)
+                        .then_some(seat),
+                );
             }
         }
+        Ok(all.into_iter().filter_map(|(seat, times)| Some((seat, *times.last()?))).collect())
     }
 
     pub fn start_pass(&mut self, heat: &Heat, seats: &[usize]) {

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::native::backend::Device;
 use crate::record::{
-    CPU, DeviceMemory, EngineKind, HostMemory, LoadMode, Memory, Row, Settings, Test,
+    CPU, DeviceMemory, EngineKind, HostMemory, LoadMode, Memory, Row, Settings, Switch, Test,
 };
 use crate::units::{Bytes, Tokens};
 use crate::worker::{Host, Request};
@@ -128,7 +128,8 @@ impl Room {
     /// Mapped weights are left out, since the system can drop and reread them.
     pub fn admit(&self, memory: &Memory, settings: &Settings) -> Result<()> {
         let host = memory.devices.iter().filter(|device| device.device == CPU);
-        let is_mapped = matches!(settings.load.load_mode, LoadMode::Auto | LoadMode::Mmap);
+        let is_mapped = matches!(settings.load.load_mode, LoadMode::Auto | LoadMode::Mmap)
+            || settings.load.lazy_mode == Switch::On;
         let held = |device: &DeviceMemory| {
             if is_mapped { device.repacked_bytes } else { device.weights_bytes }
         };

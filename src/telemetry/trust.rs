@@ -186,7 +186,10 @@ fn slow_start(row: &Row) -> Option<String> {
 fn fallback(row: &Row) -> Option<String> {
     let (effective, Settings { load, no_kv_offload, .. }) =
         (row.effective.as_ref()?, &row.settings);
-    let is_asked = *no_kv_offload || load.n_cpu_moe > 0 || !load.tensor_overrides.is_empty();
+    let is_asked = *no_kv_offload
+        || load.n_cpu_moe > 0
+        || !load.tensor_overrides.is_empty()
+        || load.fits_placement();
     let parts = effective.graph_parts.filter(|_| !is_asked && !effective.has_cpu_layers())?;
     (parts > PARTS_PER_DEVICE * effective.placement.len()).then(|| {
         format!("every layer is on a GPU, yet a step changes device {} times, so some of its work runs on the CPU", parts - 1)

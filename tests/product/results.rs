@@ -227,12 +227,12 @@ fn every_kind_of_record_fits_the_schema_and_is_drawn_with_its_names_as_text() {
 }
 
 #[test]
-fn another_tools_file_loses_the_users_name_in_a_report() {
+fn another_tools_file_loses_user_and_host_names_in_a_report() {
     let mut sandbox = Sandbox::new();
     sandbox.variables.push(("USER", "adalovelace".into()));
-    let row = json!({ "model_filename": "/home/adalovelace/m.gguf", "n_prompt": 0, "n_gen": 8, "avg_ts": 5.0 });
+    let row = json!({ "model_filename": "/home/adalovelace/m.gguf", "tensor_buft_overrides": "exps=RPC0[box.lan:50052]", "n_prompt": 0, "n_gen": 8, "avg_ts": 5.0 });
     sandbox.write("theirs.json", row.to_string());
     sandbox.run("report theirs.json").exits(0);
     let page = String::from_utf8(sandbox.read("report.html")).unwrap();
-    assert!(page.contains("m.gguf") && !page.contains("adalovelace"));
+    assert!(page.contains("m.gguf") && !page.contains("adalovelace") && !page.contains("box.lan"));
 }

@@ -53,20 +53,20 @@ pub(super) fn download(
         std::fs::create_dir_all(folder).cannot("create the folder", folder)?;
         files::require_space(folder, file.size - files::size(&partial).unwrap_or_default())?;
         let bar = progress.step(format!("downloading {what}"), Some(file.size));
-        // The second round starts afresh, in case what an earlier run left was at fault.
-        for is_last in [false, true] {
+        // A second try starts afresh, in case what an earlier run left was at fault.
+        let whole = || {
             client.persist(&what, || extend(client, origin, file, &partial, &bar))?;
+            let stamp = hash::Stamp::of(&partial)?;
             if is_intact(&partial, file, progress) {
-                break;
+                return Ok(Some(stamp));
             }
-            std::fs::remove_file(&partial).cannot("remove", &partial)?;
-            if is_last {
-                return Err(refusal(&format!(
-                    "the downloaded bytes do not have the expected size and hash {digest}"
-                )));
-            }
-        }
-        let stamp = hash::Stamp::of(&partial)?;
+            std::fs::remove_file(&partial).cannot("remove", &partial).map(|()| None)
+        };
+        let stamp = whole()?.map_or_else(whole, |stamp| Ok(Some(stamp)))?.ok_or_else(|| {
+            refusal(&format!(
+                "the downloaded bytes do not have the expected size and hash {digest}"
+            ))
+        })?;
         std::fs::rename(&partial, &blob).cannot("write", &blob)?;
         if let Digest::Sha256(sha256) = digest {
             hash::remember_moved(&blob, &stamp, *sha256);
