@@ -258,6 +258,17 @@ pub fn is_setting_up(row: &Row, runs: usize, spent: Nanos) -> bool {
     has_gpu && runs < GPU_WARM_UP_SAMPLES && spent < GPU_WARM_UP_LIMIT
 }
 
+/// The untimed passes that a finished row needs before it is timed again. A long pass needs none.
+pub fn warm_ups_to_repeat(row: &Row) -> u64 {
+    let pass: Nanos = row.passes[0].iter().map(|sample| sample.time_ns).sum();
+    let most = row.warmup.len().min(GPU_WARM_UP_SAMPLES) as u64;
+    if is_setting_up(row, 0, Nanos(pass.0 * most)) {
+        most
+    } else {
+        most.min(WARM_UP_LIMIT.0 / pass.0.max(1))
+    }
+}
+
 fn is_warm(samples: &[Sample]) -> bool {
     let total: Nanos = samples.iter().map(|sample| sample.time_ns).sum();
     let agree = |[before, last]: &[Sample; 2]| {

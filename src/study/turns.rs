@@ -11,7 +11,7 @@ use super::lanes::{Lane, Loading};
 use super::pace::{self, Pace, Step};
 use super::sweep::{Event, Session};
 use crate::error::{Error, Result};
-use crate::record::{Activity, DriftProbe, Effective, Fill, Phase, Sample, Status};
+use crate::record::{Activity, DriftProbe, Effective, Fill, Pass, Phase, Sample, Status};
 use crate::units::{Nanos, Tokens};
 use crate::worker::{Host, Request};
 
@@ -280,10 +280,13 @@ impl<'a, 'b> Wave<'a, 'b> {
         };
         let Some(row) = first.filter(fits) else { return Ok(()) };
         let (depth, spans) = (rows[row].test.n_depth, rows[row].passes[0].clone());
-        let repeat = |wave: &mut Self| {
+        let repeat = |wave: &mut Self| -> Result<Pass> {
+            wave.reach(seat, depth)?;
             spans.iter().map(|span| wave.sample(seat, span.phase, span.tokens)).collect()
         };
-        match self.reach(seat, depth).and_then(|_| repeat(self)) {
+        // The row was warm, and other shapes have run since.
+        let warm_ups = pace::warm_ups_to_repeat(&rows[row]);
+        match (0..warm_ups).try_for_each(|_| repeat(self).map(drop)).and_then(|()| repeat(self)) {
             Ok(pass) => self.session.record.drift.push(DriftProbe { row, pass }),
             Err(Error::Interrupted) => return Err(Error::Interrupted),
             // The rows stand without it.

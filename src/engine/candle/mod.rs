@@ -6,6 +6,7 @@ mod observer;
 pub mod product;
 mod running;
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::BufReader;
 
@@ -26,8 +27,10 @@ use crate::units::Tokens;
 use device::Target;
 use families::{FAMILIES, Family, Load, Network};
 
-pub(super) const MAKER: Maker =
-    Maker { loader: |model| Box::new(CandleLoader { model, vocabulary: None }), build };
+pub(super) const MAKER: Maker = Maker {
+    loader: |model| Box::new(CandleLoader { model, vocabulary: None, header: OnceCell::new() }),
+    build,
+};
 
 fn build() -> EngineBuild {
     let is_vector = |feature: &&str| {
@@ -58,6 +61,8 @@ impl Limits {
 struct CandleLoader {
     model: Model,
     vocabulary: Option<Vocabulary>,
+    /// A GGUF's, which every row asks about and which holds the whole vocabulary.
+    header: OnceCell<Header>,
 }
 
 /// What the model's metadata says about its use on candle.
@@ -115,7 +120,10 @@ impl CandleLoader {
         if files.weights.len() > 1 || facts.has_experts {
             return Err(self.cannot_load("it reads no split GGUF, and no merged expert tensors"));
         }
-        let header = Header::read(files.path())?;
+        let header = match self.header.get() {
+            Some(header) => header,
+            None => Header::read(files.path()).map(|header| self.header.get_or_init(|| header))?,
+        };
         let size =
             |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
         let embedding =
