@@ -36,7 +36,6 @@ pub mod worker;
 
 pub use error::{Error, Result};
 pub use measure::Rig;
-
 pub use model::{Model, Source, Store};
 pub use native::allocations::CountingAllocator;
 pub use progress::Progress;

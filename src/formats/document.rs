@@ -137,15 +137,7 @@ impl Document {
     pub(super) fn push(&mut self, mut entry: Entry, setup: Setup) {
         let redactor = Redactor::for_this_machine();
         let public = |setup: &Setup| {
-            let redact = |key: &str, value| match key {
-                "model_filename" => redactor.path(value),
-                // RPC servers stand in these as HOST:PORT.
-                "gpu_info" | "devices" | "tensor_buft_overrides" => {
-                    regex::regex!(r"[\w.-]+:\d{2,5}\b").replace_all(value, "node").into()
-                }
-                _ => redactor.text(value),
-            };
-            Rc::new(setup.iter().map(|(&key, value)| (key, redact(key, value))).collect())
+            Rc::new(setup.iter().map(|(&key, value)| (key, redactor.setting(key, value))).collect())
         };
         let setup = self.setups.entry(setup).or_insert_with_key(public).clone();
         for text in [&mut entry.model, &mut entry.error].into_iter().flatten() {

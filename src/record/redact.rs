@@ -79,6 +79,18 @@ impl Redactor {
         if is_path { self.path(argument) } else { argument.to_owned() }
     }
 
+    /// The value of a result file's field, by llama-bench's name for it.
+    pub fn setting(&self, key: &str, value: &str) -> String {
+        match key {
+            "model_filename" => self.path(value),
+            // RPC servers stand in these as HOST:PORT.
+            "gpu_info" | "devices" | "tensor_buft_overrides" => {
+                regex::regex!(r"[\w.-]+:\d{2,5}\b").replace_all(value, "node").into()
+            }
+            _ => self.text(value),
+        }
+    }
+
     pub(super) fn model(&self, model: &ModelInfo) -> ModelInfo {
         ModelInfo { name: self.path(&model.name), ..model.clone() }
     }

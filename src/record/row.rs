@@ -131,6 +131,10 @@ impl Row {
         }
     }
 
+    pub(crate) fn uses_gpu(&self) -> bool {
+        self.effective.as_ref().is_some_and(|effective| !effective.is_cpu_only())
+    }
+
     /// The passes that count: a failed row's times are not to be trusted.
     fn trusted_passes(&self) -> &[Pass] {
         if self.error().is_some() { &[] } else { &self.passes }

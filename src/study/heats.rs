@@ -1,12 +1,11 @@
 //! Drops the clearly slower of many candidates after as few slices as that takes.
 
 use super::lanes::{Lane, Loading};
-use super::pace;
 use super::race::{Heat, Schedule, Tempo, Track};
 use crate::error::Result;
 use crate::record::{Settings, Test};
 use crate::stats;
-use crate::units::{Nanos, Tokens};
+use crate::units::Tokens;
 
 /// The warm-up's prompt.
 const SHORT_PROMPT: Tokens = Tokens(64);
@@ -93,10 +92,8 @@ pub(super) fn run(
             behind[seat] = (leader - speed > FAR_BEHIND.ln()).then_some(None);
         }
         // A GPU sets up again for each shape.
-        let is_cold = |seat: &usize| {
-            behind[*seat].is_none()
-                && pace::is_setting_up(track.row(&heat.lanes[*seat]), 0, Nanos::ZERO)
-        };
+        let is_cold =
+            |seat: &usize| behind[*seat].is_none() && track.row(&heat.lanes[*seat]).uses_gpu();
         let cold = Vec::from_iter(all.iter().copied().filter(is_cold));
         track.warm_up(&mut heat, &cold, slice)?;
     }

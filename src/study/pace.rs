@@ -254,8 +254,7 @@ impl Pace {
 
 /// Whether a row's device may still be setting up, after so many runs and so much time.
 pub fn is_setting_up(row: &Row, runs: usize, spent: Nanos) -> bool {
-    let has_gpu = row.effective.as_ref().is_some_and(|effective| !effective.is_cpu_only());
-    has_gpu && runs < GPU_WARM_UP_SAMPLES && spent < GPU_WARM_UP_LIMIT
+    row.uses_gpu() && runs < GPU_WARM_UP_SAMPLES && spent < GPU_WARM_UP_LIMIT
 }
 
 /// The untimed passes that a finished row needs before it is timed again. A long pass needs none.

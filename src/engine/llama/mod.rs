@@ -39,7 +39,7 @@ fn build() -> EngineBuild {
 
 struct LlamaLoader {
     model: Model,
-    loaded: Option<(LoadSettings, Allocation, Rc<native::Model>)>,
+    loaded: Option<(LoadSettings, Rc<native::Model>)>,
 }
 
 impl LlamaLoader {
@@ -72,20 +72,22 @@ impl LlamaLoader {
                 || matches!((kind, allocation), (WithHeads, Real) | (DryRun, SizesOnly))
         };
         let kept =
-            self.loaded.take().filter(|(settings, kind, _)| settings == load && serves(*kind));
-        let (allocation, weights) = match kept {
-            Some((_, kind, weights)) => (kind, weights),
-            None => self.load(load, allocation).map(|it| (it.allocation(), Rc::new(it)))?,
+            self.loaded.take().filter(|(settings, it)| settings == load && serves(it.allocation()));
+        let weights = match kept {
+            Some((_, weights)) => weights,
+            None => Rc::new(self.load(load, allocation)?),
         };
         self.model.check_unchanged()?;
-        self.loaded = Some((load.clone(), allocation, weights.clone()));
+        self.loaded = Some((load.clone(), weights.clone()));
         Ok(weights)
     }
 
     /// Whichever are loaded, for what does not depend on how.
     fn any_weights(&mut self) -> Result<Rc<native::Model>> {
         match &self.loaded {
-            Some((_, kind, weights)) if *kind != Allocation::SizesOnly => Ok(weights.clone()),
+            Some((_, weights)) if weights.allocation() != Allocation::SizesOnly => {
+                Ok(weights.clone())
+            }
             _ => self.weights(&LoadSettings::default(), Allocation::DryRun),
         }
     }
@@ -151,11 +153,12 @@ impl Loader for LlamaLoader {
             Ok(weights) if weights.traits().encoder_decoder => {
                 Err(Error::bad_file(&path, "encoder-decoder models are not supported"))
             }
-            other => {
+            Err(other) => Err(other),
+            Ok(weights) => {
                 // Without the note, the next run only takes longer.
                 let _ = files::write_json_lazily(
                     &self.approval(),
-                    &other?.vocabulary_size(),
+                    &weights.vocabulary_size(),
                     Existing::Replace,
                 );
                 Ok(())

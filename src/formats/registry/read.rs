@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{GIB, VERSION};
+use super::VERSION;
 use crate::formats::document::{Document, Outcome};
 use crate::formats::entry::{Entry, Figure, Setup};
 use crate::formats::{Fields, count, fields, number};
@@ -35,13 +35,13 @@ fn entry(row: &Fields, metrics: &Fields, recipe: &str) -> Result<Entry, String> 
     let is_inflated =
         is_warm && prefill.is_some() && !row.contains_key("prefill_counts_only_computed_tokens");
 
-    let memory = number(row, "peak_vram_gb").map(|gib| gib * GIB);
+    let memory = number(row, "peak_vram_gb").map(|gib| gib * Bytes::GIB);
     // The registry's importer gives its 32k row the peak of the whole sweep.
     let is_sweep_peak = context == count(metrics, "decode32k_context_tokens")
         && context < count(metrics, "memory_max_context_tokens")
         && memory
             .zip(number(metrics, "peak_memory_bytes"))
-            .is_some_and(|(own, peak)| (own - peak).abs() < GIB / 1000.0);
+            .is_some_and(|(own, peak)| (own - peak).abs() < Bytes::GIB / 1000.0);
     let per_stream = number(row, "decode_tok_s_per_stream");
     Ok(Entry {
         format: "registry",

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::{GIB, VERSION};
+use super::VERSION;
 use crate::formats::entry::{Entry, Setup};
 use crate::formats::export::{Export, slug};
 use crate::formats::own;
 use crate::record::Record;
-use crate::units::Sha256;
+use crate::units::{Bytes, Sha256};
 
 /// How far from 8,192 or 32,768 a point may be.
 const NEAR: f64 = 0.02;
@@ -22,7 +22,7 @@ fn row(entry: &Entry) -> Value {
         "decode_tok_s": entry.decode,
         "decode_tok_s_per_stream": entry.decode_tok_s_per_stream,
         "ttft_ms_p50": entry.ttft_ms,
-        "peak_vram_gb": entry.memory_bytes.map(|bytes| bytes.0 as f64 / GIB),
+        "peak_vram_gb": entry.memory_bytes.map(|bytes| bytes.0 as f64 / Bytes::GIB),
         "peak_vram_scope": "the engine's weights, cache and buffers on all its devices, main memory included",
         "samples": entry.samples.filter(|&count| count > 0),
         "status": "observed",
