@@ -48,6 +48,11 @@ impl LayerKind {
     }
 }
 
+/// Older configs call the key `type`.
+fn rope_type(scaling: &Value) -> &str {
+    scaling["rope_type"].as_str().or(scaling["type"].as_str()).unwrap_or("default")
+}
+
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         // JSON5, since Python writes a bare `Infinity`.
@@ -79,12 +84,12 @@ impl Config {
     fn fill_defaults(&mut self) {
         let rope = self.get("rope_parameters").cloned().unwrap_or_default();
         let global_rope = rope.get("full_attention").unwrap_or(&rope);
-        let is_scaled = global_rope["rope_type"].as_str().is_some_and(|kind| kind != "default");
+        let is_scaled = rope_type(global_rope) != "default";
         self.assume(json!({
             "rope_theta": global_rope["rope_theta"],
             "rope_scaling": is_scaled.then_some(global_rope),
             "rope_local_base_freq": rope["sliding_attention"]["rope_theta"],
-            "partial_rotary_factor": rope["partial_rotary_factor"],
+            "partial_rotary_factor": global_rope["partial_rotary_factor"],
             "head_dim": self.get("attention_head_dim"),
             "rms_norm_eps": self.get("layer_norm_epsilon"),
             "sliding_window": self.get("sliding_window_attention_size"),
@@ -165,6 +170,58 @@ impl Config {
             .and_then(Value::as_f64)
             .map(|value| value as f32)
             .ok_or_else(|| self.lacks(key))
+    }
+
+    /// It is "default" for a rope that is not scaled.
+    pub fn rope_scaling_type(&self) -> &str {
+        rope_type(self.get("rope_scaling").unwrap_or(&Value::Null))
+    }
+
+    /// Refuses any value of `key` but the one that `model`, such as "candle's llama", computes with.
+    pub fn require(&self, key: &str, computed: impl Into<Value>, model: &str) -> Result<()> {
+        self.require_value(key, self.get(key).unwrap_or(&Value::Null), computed.into(), model)
+    }
+
+    /// Likewise for a value that lies deeper in the config. A null counts as absent.
+    pub(super) fn require_value(
+        &self,
+        key: &str,
+        found: &Value,
+        computed: Value,
+        model: &str,
+    ) -> Result<()> {
+        // To JSON's reader, 1 and 1.0 differ.
+        let is_same_number = found.is_number() && found.as_f64() == computed.as_f64();
+        if found.is_null() || *found == computed || is_same_number {
+            return Ok(());
+        }
+        Err(self.problem(format!("{key} is {found}, and {model} always takes {computed}")))
+    }
+
+    /// For a `model` that has its family's activation built in.
+    pub fn require_usual_activation(&self, model: &str) -> Result<()> {
+        if self.family() == "gemma3" {
+            return self.require("hidden_activation", "gelu_pytorch_tanh", model);
+        }
+        // Swish is another name for SiLU.
+        self.require("hidden_act", "swish", model)
+            .or_else(|_| self.require("hidden_act", "silu", model))
+    }
+
+    /// Refuses the variants of attention that neither engine has in the families that we convert.
+    pub fn require_plain_attention(&self, model: &str) -> Result<()> {
+        self.require("is_causal", true, model)?;
+        self.require("use_bidirectional_attention", false, model)?;
+        self.require("attn_logit_softcapping", Value::Null, model)?;
+        if self.family() != "phi3" {
+            self.require("partial_rotary_factor", 1, model)?;
+        }
+        let local_rope = self.get("rope_parameters").map(|rope| &rope["sliding_attention"]);
+        if local_rope.is_some_and(|rope| rope_type(rope) != "default") {
+            let problem = format!("{model} cannot scale rope_parameters.sliding_attention");
+            return Err(self.problem(problem));
+        }
+        Ok(())
     }
 
     pub(super) fn layers(&self) -> Result<Vec<LayerKind>> {

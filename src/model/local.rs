@@ -21,16 +21,21 @@ pub(super) const CONFIG: &str = "config.json";
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where multimodal checkpoints kept their template before there was [`CHAT_TEMPLATE`].
+pub(super) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 pub(super) const SHARD_INDEX: &str = "model.safetensors.index.json";
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 /// The files beside safetensors that belong to the model.
-pub(super) const COMPANIONS: [&str; 5] =
-    [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, SHARD_INDEX];
+pub(super) const COMPANIONS: [&str; 6] =
+    [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, SHARD_INDEX];
 /// Marks random weights, in GGUF metadata and in config.json.
 pub(super) const SYNTHETIC: &str = "llm_dyno.synthetic";
 pub(super) const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/";
-/// Multimodal checkpoints keep the language model's tensors under this.
-const TEXT_PREFIX: &str = "language_model.";
+/// The prefixes of the language model's tensors in multimodal checkpoints, and what a checkpoint
+/// of text alone has in their place. `transformers` has saved both layouts.
+const TEXT_PREFIXES: [(&str, &str); 2] =
+    [("language_model.", ""), ("model.language_model.", "model.")];
+pub(super) const HEAD: &str = "lm_head.weight";
 
 /// The files of one model on this machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +53,19 @@ pub(super) struct StoredTensor {
     /// The row length first.
     pub shape: Vec<u64>,
     pub bytes: Range<u64>,
+}
+
+/// A shard's index, and a tensor in it.
+pub(super) type Place = (usize, StoredTensor);
+
+/// The name without its multimodal prefix, if it has one.
+fn text_name(stored: &str) -> Option<String> {
+    for (prefix, replacement) in TEXT_PREFIXES {
+        if let Some(rest) = stored.strip_prefix(prefix) {
+            return Some(format!("{replacement}{rest}"));
+        }
+    }
+    None
 }
 
 /// The names of all shards, given that of one: `x-00002-of-00003.gguf`. Some sets have a shard 0 too.
@@ -221,25 +239,31 @@ impl ModelFiles {
         Config::read(&self.beside(CONFIG))?.of_plain_floats()
     }
 
-    /// The language model's safetensors with their shard's index, and the prefix cut from their names.
-    pub(super) fn text_tensors(&self) -> Result<(Vec<(usize, StoredTensor)>, &'static str)> {
-        let mut tensors = Vec::new();
+    /// The language model's safetensors, by the names that a checkpoint of text alone gives them.
+    pub(super) fn text_tensors(&self) -> Result<BTreeMap<String, Place>> {
+        let mut places = Vec::new();
         for (shard, path) in self.weights.iter().enumerate() {
-            tensors.extend(tensors_in(path)?.into_iter().map(|tensor| (shard, tensor)));
+            places.extend(tensors_in(path)?.into_iter().map(|tensor| (shard, tensor)));
         }
-        let is_multimodal = tensors.iter().any(|(_, tensor)| tensor.name.starts_with(TEXT_PREFIX));
-        let prefix = if is_multimodal { TEXT_PREFIX } else { "" };
-        tensors.retain_mut(|(_, tensor)| {
-            let cut = tensor.name.strip_prefix(prefix).map(str::to_owned);
-            cut.map(|name| tensor.name = name).is_some()
-        });
-        Ok((tensors, prefix))
+        let is_multimodal = places.iter().any(|(_, tensor)| text_name(&tensor.name).is_some());
+        let mut by_name = BTreeMap::new();
+        for (shard, tensor) in places {
+            let name = match text_name(&tensor.name) {
+                Some(name) => name,
+                // In the newer layout, the head lies outside the language model.
+                None if !is_multimodal || tensor.name == HEAD => tensor.name.clone(),
+                None => continue,
+            };
+            by_name.insert(name, (shard, tensor));
+        }
+        Ok(by_name)
     }
 
-    /// Checks the safetensors against the config, and returns the prefix of their names.
-    pub(crate) fn check_tensors(&self, config: &Config) -> Result<&'static str> {
+    /// Checks the safetensors against the config, and gives the stored name for each text name.
+    pub(crate) fn check_tensors(&self, config: &Config) -> Result<BTreeMap<String, String>> {
         super::convert::locate(&super::blueprint::Blueprint::of(config)?, self)?;
-        Ok(self.text_tensors()?.1)
+        let tensors = self.text_tensors()?.into_iter();
+        Ok(tensors.map(|(name, (_, tensor))| (name, tensor.name)).collect())
     }
 
     /// Reads the headers, and checks that no file is cut short.
@@ -311,13 +335,13 @@ impl ModelFiles {
     }
 
     fn safetensors_facts(&self) -> Result<(ModelFacts, Vec<StoredTensor>)> {
-        let mut tensors: Vec<_> =
-            self.text_tensors()?.0.into_iter().map(|(_, tensor)| tensor).collect();
+        let mut places = self.text_tensors()?;
         let config = self.config()?;
         // Some checkpoints store a tied head a second time, and no engine reads it.
-        tensors.retain(|tensor| {
-            !(config.flag("tie_word_embeddings") && tensor.name == "lm_head.weight")
-        });
+        if config.flag("tie_word_embeddings") {
+            places.remove(HEAD);
+        }
+        let tensors = places.into_values().map(|(_, tensor)| tensor).collect();
         let facts = ModelFacts {
             format: self.format,
             architecture: config.family().to_owned(),

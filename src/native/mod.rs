@@ -14,6 +14,7 @@ pub mod model;
 pub mod peak;
 pub mod product;
 pub mod quantizer;
+pub mod rope_tables;
 pub mod rpc;
 pub mod system;
 pub mod tensor;

@@ -121,9 +121,13 @@ fn candle_runs_or_refuses_by_name_but_never_just_fails() {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "F16", "checkpoint");
         sandbox.synth(family, "Q4_0", "m.gguf");
-        let ran = sandbox.run("bench -m checkpoint,m.gguf -e candle -p 8 -n 2 -pg 4,16 -d 0,17,100 -ub 16 -np 1,2 -r 2 -t 1 -o json");
+        let models = if family == "gemma3" { "checkpoint" } else { "checkpoint,m.gguf" };
+        let ran = sandbox.run(&format!("bench -m {models} -e candle -p 8 -n 2 -pg 4,16 -d 0,17,100 -ub 16 -np 1,2 -r 2 -t 1 -o json"));
         for row in ran.json().as_array().unwrap() {
-            let is_plain = row["n_parallel"] == 1 && (row["n_depth"] == 0 || row["n_prompt"] == 0);
+            let is_past_window = family == "gemma3" && row["n_depth"] == 100;
+            let is_plain = row["n_parallel"] == 1
+                && (row["n_depth"] == 0 || row["n_prompt"] == 0)
+                && !is_past_window;
             let error = row["error"].as_str();
             assert!(
                 error.is_none_or(|error| !is_plain && error.starts_with("candle")),

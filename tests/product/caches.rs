@@ -1,10 +1,11 @@
-//! Rewinding and fast fill, on every kind of llama.cpp cache.
+//! Rewinding and fast fill on every kind of llama.cpp cache, and the sizes of candle's caches.
 
 use llm_dyno::record::{CacheType, Switch};
 use llm_dyno::units::Tokens;
 use llm_dyno::{EngineKind, Settings};
 
 use crate::support::{Sandbox, distance, logits, settings, tokens};
+use crate::tiny::{self, CANDLE_FAMILIES, WINDOW};
 
 /// Plain, sliding-window, hybrid, and hybrid with spatial positions.
 const FAMILIES: [&str; 5] = ["llama", "gemma3", "gpt_oss", "nemotron_h", "qwen3_5"];
@@ -76,4 +77,66 @@ fn a_fast_fill_keeps_its_computed_tokens_and_reaches_any_depth() {
         engine.rewind().unwrap();
         assert!(distance(&logits(engine.as_mut(), &each(&tokens(70))), &deep) == 0.0, "{kind}");
     });
+}
+
+/// What candle's cache of a tiny model holds after a prompt and some steps, worked out by hand.
+fn candle_cache_bytes(family: &str, model: &str, prompt: u32, steps: u32) -> u32 {
+    // Two layers, with K and V of two heads of 32 values in f32.
+    let token = 2 * 2 * 2 * 32 * 4;
+    let trained = 2048;
+    match (family, model) {
+        // One KV head. One layer allocates the trained context ahead, and the other its window.
+        ("gemma3", _) => (trained + WINDOW) * token / 4,
+        ("phi3", "m.gguf") => trained * token,
+        // Its heads have 64 values. The prompt is held a second time, in the steps' own cache.
+        ("qwen3", "m.gguf") => (prompt + 4096) * 2 * token,
+        ("qwen3", _) => (prompt + steps) * 2 * token,
+        _ => (prompt + steps) * token,
+    }
+}
+
+#[test]
+fn candle_reports_the_size_of_each_cache_at_every_depth() {
+    for family in CANDLE_FAMILIES {
+        let sandbox = Sandbox::new();
+        sandbox.synth(family, "F32", "checkpoint");
+        sandbox.synth(family, "Q8_0", "m.gguf");
+        let (models, depths) = match family {
+            "gemma3" => (&["checkpoint"][..], [0, 16, 40]),
+            _ => (&["checkpoint", "m.gguf"][..], [0, 128, 600]),
+        };
+        for model in models {
+            let list = depths.map(|depth| depth.to_string()).join(",");
+            let command =
+                format!("bench -m {model} -e candle -p 8 -n 4 -d {list} -r 2 -t 1 -o json");
+            let rows = sandbox.run(&command).exits(0).json();
+            assert_eq!(rows.as_array().unwrap().len(), 6);
+            for row in rows.as_array().unwrap() {
+                let count = |field: &str| row[field].as_u64().unwrap() as u32;
+                let (prompt, steps) = (count("n_depth") + count("n_prompt"), count("n_gen"));
+                let expected = candle_cache_bytes(family, model, prompt, steps);
+                assert_eq!(row["kv_bytes"], expected, "{family} {model}: {prompt} and {steps}");
+            }
+            let ran =
+                sandbox.run(&format!("memory -m {model} -e candle -c 40 -t 1 -o json")).exits(0);
+            let expected = candle_cache_bytes(family, model, 40, 0);
+            assert_eq!(ran.column("kv_bytes"), [expected], "{family} {model}");
+        }
+    }
+}
+
+#[test]
+fn a_cache_that_has_grown_changes_neither_the_weights_nor_a_shallower_row() {
+    let sandbox = Sandbox::new();
+    let small = serde_json::json!({ "max_position_embeddings": 8192, "head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1 });
+    sandbox.synth_from(&tiny::merged(tiny::config("qwen3"), small), "Q8_0", "m.gguf");
+    let mut engine = sandbox.engine("m.gguf", &settings(EngineKind::Candle), 4100);
+    let [before, deep, after] = [8, 4100, 8].map(|length| {
+        engine.feed(&tokens(length)).unwrap();
+        let device = engine.memory().unwrap().unwrap().devices.remove(0);
+        (device.weights_bytes.unwrap().0, device.kv_bytes.unwrap().0)
+    });
+    let token = 2 * 2 * 32 * 4;
+    assert_eq!(deep, (before.0, (4100 + 8192) * token));
+    assert_eq!(after, before);
 }

@@ -6,7 +6,7 @@ use crate::support::{Ran, Sandbox, split_gguf};
 const TOKEN: &str = "hf_topsecret";
 const WEIGHTS: &str = "m-Q4_K_M.gguf";
 
-fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
+pub fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
     let files = sandbox.files(folder).into_iter().map(|path| {
         (path.file_name().unwrap().display().to_string(), std::fs::read(path).unwrap())
     });

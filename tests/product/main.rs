@@ -7,11 +7,13 @@ mod caches;
 mod compare;
 mod conversion;
 mod damage;
+mod fidelity;
 #[path = "../../src/fuzzer.rs"]
 mod fuzzer;
 mod hub;
 mod making;
 mod memory;
+mod multimodal;
 #[cfg(target_os = "linux")]
 mod nvidia;
 mod profile;

@@ -2,11 +2,11 @@
 
 use candle_core::{DType, Device};
 
-use super::reason;
+use super::error::reason;
 use crate::engine::backends;
 use crate::error::{Error, Result};
 use crate::native::backend;
-use crate::record::{CacheType, Format, LoadSettings, Placed};
+use crate::record::{CacheType, LoadSettings, Placed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -66,11 +66,12 @@ impl Target {
         }
     }
 
-    /// Of activations and cache. The CPU is slower in 16 bits, and quantized models know only f32.
-    pub fn number_type(self, format: Format) -> (DType, CacheType) {
-        match (self, format) {
-            (Self::Cpu, _) | (_, Format::Gguf) => (DType::F32, CacheType::F32),
-            _ => (DType::BF16, CacheType::Bf16),
+    /// Of activations and cache. The CPU is slower in 16 bits.
+    pub fn number_type(self, runs_in_bf16: bool) -> (DType, CacheType) {
+        if runs_in_bf16 && self != Self::Cpu {
+            (DType::BF16, CacheType::Bf16)
+        } else {
+            (DType::F32, CacheType::F32)
         }
     }
 

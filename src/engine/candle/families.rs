@@ -3,21 +3,25 @@
 use std::fs::File;
 use std::io::BufReader;
 
-use candle_core::quantized::gguf_file::Content;
+use candle_core::quantized::gguf_file::{self, Content, TensorInfo};
 use candle_core::{Device, Result, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{
-    gemma3, llama, mistral, phi3, quantized_gemma3, quantized_llama, quantized_phi3,
-    quantized_qwen2, quantized_qwen3, qwen2, qwen3,
+    gemma3, llama, mistral, phi3, quantized_llama, quantized_phi3, quantized_qwen2,
+    quantized_qwen3, qwen2, qwen3,
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+use super::gguf::{EMBEDDING, HEAD};
+use super::rope;
+use crate::units::Tokens;
 
 /// A model together with its cache.
 pub trait Network {
     fn forward(&mut self, tokens: &Tensor, position: usize) -> Result<Tensor>;
 
-    /// A copy that shares the weights, and whose cache is its own from here on.
+    /// A copy that shares the weights, and whose cached tokens stay as they are now.
     fn snapshot(&self) -> Option<Box<dyn Network>>;
 
     /// Empties the cache of a model that has no snapshots. The others go back to their first.
@@ -25,19 +29,6 @@ pub trait Network {
 
     /// A copy of a model that keeps its cache allocated when it is reset, so that it can be counted.
     fn preallocation(&self) -> Option<Box<dyn Network>>;
-}
-
-/// Whether a prompt can be fed on top of a cache that is not empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chunks {
-    Always,
-    /// Its mask stops matching its cache past the sliding window.
-    WithinWindow,
-    /// On the CPU, single steps go to a cache that later chunks do not read.
-    BeforeSteps,
-    /// Its mask is of another type than a 16-bit cache.
-    InF32,
-    Never,
 }
 
 type Loaded = Result<Box<dyn Network>>;
@@ -50,16 +41,19 @@ pub enum Load {
 pub struct Family {
     pub name: &'static str,
     pub load: Load,
-    pub chunks: Chunks,
     /// Whether it takes prompts of several sequences at once.
     pub batches: bool,
-    /// Whether it takes prompts in a model with more than one KV head.
-    pub several_kv_heads: bool,
     /// On the CPU.
     pub flash_attention: bool,
-    /// Whether decoding keeps to the model's sliding window.
-    pub honours_window: bool,
-    pub max_positions: Option<u32>,
+    /// On the CPU, single steps go to a cache of their own, which later prompts do not read. It is
+    /// allocated for this many positions at loading, doubles when it is full, and never shrinks.
+    pub step_cache: Option<Tokens>,
+    /// Whether single steps keep to the model's sliding window. No family's prompts do.
+    pub decodes_in_window: bool,
+    /// Quantized models know only f32. candle's qwen2, gemma3 and phi3 would compute the rope's
+    /// angles in bf16 too, which cannot tell position 256 from 257.
+    pub runs_in_bf16: bool,
+    pub max_positions: Option<Tokens>,
 }
 
 const fn family(name: &'static str, load: Load) -> Family {
@@ -68,45 +62,51 @@ const fn family(name: &'static str, load: Load) -> Family {
         // The quantized output head rejects the strided rows that a batch of prompts leaves.
         batches: matches!(load, Load::Safetensors(_)),
         load,
-        chunks: Chunks::Always,
-        several_kv_heads: true,
         flash_attention: false,
-        honours_window: false,
+        step_cache: None,
+        decodes_in_window: false,
+        runs_in_bf16: false,
         max_positions: None,
     }
 }
 
 /// `copied` models are rewound by snapshot, and `refilled` ones by feeding the depth again.
-pub static FAMILIES: [Family; 11] = [
-    family(
-        "llama",
-        Load::Safetensors(|config, weights| {
-            let config = parse::<llama::LlamaConfig>(config)?.into_config(false);
-            let cache = llama::Cache::new(true, weights.dtype(), &config, weights.device())?;
-            let pair = (llama::Llama::load(weights, &config)?, cache);
-            copied(pair, |(model, cache), tokens, position| model.forward(tokens, position, cache))
-        }),
-    ),
-    family(
-        "mistral",
-        Load::Safetensors(|config, weights| {
-            copied(mistral::Model::new(&parse(config)?, weights)?, mistral::Model::forward)
-        }),
-    ),
+pub static FAMILIES: [Family; 10] = [
     Family {
-        chunks: Chunks::InF32,
+        runs_in_bf16: true,
         ..family(
-            "qwen2",
+            "llama",
             Load::Safetensors(|config, weights| {
-                copied(
-                    qwen2::ModelForCausalLM::new(&parse(config)?, weights)?,
-                    qwen2::ModelForCausalLM::forward,
-                )
+                let config = parse::<llama::LlamaConfig>(config)?.into_config(false);
+                let cache = llama::Cache::new(true, weights.dtype(), &config, weights.device())?;
+                let pair = (llama::Llama::load(weights, &config)?, cache);
+                copied(pair, |(model, cache), tokens, position| {
+                    model.forward(tokens, position, cache)
+                })
             }),
         )
     },
     Family {
+        runs_in_bf16: true,
+        ..family(
+            "mistral",
+            Load::Safetensors(|config, weights| {
+                copied(mistral::Model::new(&parse(config)?, weights)?, mistral::Model::forward)
+            }),
+        )
+    },
+    family(
+        "qwen2",
+        Load::Safetensors(|config, weights| {
+            copied(
+                qwen2::ModelForCausalLM::new(&parse(config)?, weights)?,
+                qwen2::ModelForCausalLM::forward,
+            )
+        }),
+    ),
+    Family {
         flash_attention: true,
+        runs_in_bf16: true,
         ..family(
             "qwen3",
             Load::Safetensors(|config, weights| {
@@ -118,9 +118,7 @@ pub static FAMILIES: [Family; 11] = [
         )
     },
     Family {
-        chunks: Chunks::WithinWindow,
-        honours_window: true,
-        several_kv_heads: false,
+        decodes_in_window: true,
         ..family(
             "gemma3",
             Load::Safetensors(|config, weights| {
@@ -136,12 +134,14 @@ pub static FAMILIES: [Family; 11] = [
         }),
     ),
     Family {
-        max_positions: Some(quantized_llama::MAX_SEQ_LEN as u32),
+        max_positions: Some(Tokens(quantized_llama::MAX_SEQ_LEN as u32)),
         ..family(
             "llama",
             Load::Gguf(|content, file, device| {
-                use quantized_llama::ModelWeights as Model;
-                copied(Model::from_gguf(content, file, device)?, Model::forward)
+                copied(
+                    rope::load_llama(content, file, device)?,
+                    quantized_llama::ModelWeights::forward,
+                )
             }),
         )
     },
@@ -158,12 +158,15 @@ pub static FAMILIES: [Family; 11] = [
         }),
     ),
     Family {
-        chunks: Chunks::BeforeSteps,
         flash_attention: true,
+        step_cache: Some(Tokens(4096)),
         ..family(
             "qwen3",
-            Load::Gguf(|content, file, device| {
+            Load::Gguf(|mut content, file, device| {
                 use quantized_qwen3::ModelWeights as Model;
+                // This asks for the rope's angles in f32. In candle's default of f16 they are off
+                // by up to half a radian at position 1,024, and by more after it.
+                content.metadata.insert("general.dtype".into(), gguf_file::Value::U32(0));
                 refilled(
                     Model::from_gguf(content, file, device)?,
                     Model::forward,
@@ -173,21 +176,14 @@ pub static FAMILIES: [Family; 11] = [
             }),
         )
     },
-    Family {
-        chunks: Chunks::Never,
-        max_positions: Some(quantized_gemma3::MAX_SEQ_LEN as u32),
-        ..family(
-            "gemma3",
-            Load::Gguf(|content, file, device| {
-                use quantized_gemma3::ModelWeights as Model;
-                copied(Model::from_gguf(content, file, device)?, Model::forward)
-            }),
-        )
-    },
     family(
         "phi3",
-        Load::Gguf(|content, file, device| {
+        Load::Gguf(|mut content, file, device| {
             use quantized_phi3::ModelWeights as Model;
+            // This model does not know of tied heads.
+            let embedding = &content.tensor_infos[EMBEDDING];
+            let tied_head = TensorInfo { shape: embedding.shape.clone(), ..*embedding };
+            content.tensor_infos.entry(HEAD.into()).or_insert(tied_head);
             copied(Model::from_gguf(false, content, file, device)?, Model::forward)
         }),
     ),

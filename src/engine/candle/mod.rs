@@ -1,9 +1,14 @@
 //! candle.
 
+mod checkpoint;
 mod device;
+mod error;
 mod families;
+mod gguf;
+mod limits;
 mod observer;
 pub mod product;
+mod rope;
 mod running;
 
 use std::cell::OnceCell;
@@ -12,23 +17,22 @@ use std::io::BufReader;
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device};
-use serde_json::json;
 
 use super::{Engine, Loader, Maker, Observed, Vocabulary};
 use crate::error::{Error, IoContext, Result};
-use crate::model::{Config, Model};
-use crate::native::gguf::Header;
+use crate::model::Model;
 use crate::native::{allocations, system};
 use crate::record::{
-    CacheType, Effective, EngineBuild, EngineKind, Format, LoadSettings, Memory, Scheduling,
-    Settings, Switch, Test,
+    Effective, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Test,
 };
 use crate::units::Tokens;
 use device::Target;
+use error::reason;
 use families::{FAMILIES, Family, Load, Network};
+use limits::{Limits, refuse_unsupported};
 
 pub(super) const MAKER: Maker = Maker {
-    loader: |model| Box::new(CandleLoader { model, vocabulary: None, header: OnceCell::new() }),
+    loader: |model| Box::new(CandleLoader { model, vocabulary: None, shape: OnceCell::new() }),
     build,
 };
 
@@ -47,34 +51,11 @@ fn build() -> EngineBuild {
     }
 }
 
-/// candle's message, without the backtrace that it may carry.
-fn reason(error: candle_core::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().to_owned()
-}
-
-impl Limits {
-    fn has_flash_attention(self) -> bool {
-        self.family.flash_attention && self.target == Target::Cpu
-    }
-}
-
 struct CandleLoader {
     model: Model,
     vocabulary: Option<Vocabulary>,
-    /// A GGUF's, which every row asks about and which holds the whole vocabulary.
-    header: OnceCell<Header>,
-}
-
-/// What the model's metadata says about its use on candle.
-#[derive(Clone, Copy)]
-struct Limits {
-    family: &'static Family,
-    target: Target,
-    number_type: (DType, CacheType),
-    layers: u32,
-    vocabulary: u32,
-    window: Option<Tokens>,
-    max_positions: Option<Tokens>,
+    /// A GGUF's. Every row asks about it, and reading it means reading the whole vocabulary.
+    shape: OnceCell<gguf::Shape>,
 }
 
 impl CandleLoader {
@@ -82,73 +63,77 @@ impl CandleLoader {
         Error::bad_file(self.model.files.path(), format!("candle cannot load it: {reason}"))
     }
 
-    fn limits(&self, load: &LoadSettings) -> Result<Limits> {
-        let (facts, files) = (&self.model.info.facts, &self.model.files);
-        let is_gguf = files.format == Format::Gguf;
-        let readable =
-            || FAMILIES.iter().filter(|family| matches!(family.load, Load::Gguf(_)) == is_gguf);
-        let family =
-            readable().find(|family| family.name == facts.architecture).ok_or_else(|| {
-                let known = Vec::from_iter(readable().map(|family| family.name)).join(", ");
-                self.cannot_load(format!(
-                    "the architecture {} is none of {known}",
-                    facts.architecture
-                ))
-            })?;
-        let limits = |layers: u32, vocabulary, window: Option<u32>, max_positions| {
-            let target = Target::choose(load, layers + 1)?;
-            let (number_type, window) = (target.number_type(files.format), window.map(Tokens));
-            Ok(Limits { family, target, number_type, layers, vocabulary, window, max_positions })
-        };
-        if !is_gguf {
-            let config = files.config()?;
-            if !family.several_kv_heads && config.size("num_key_value_heads")? > 1 {
-                return Err(self.cannot_load(format!(
-                    "its {} fails with more than one KV head; use a GGUF",
-                    family.name
-                )));
+    fn family(&self) -> Result<&'static Family> {
+        let architecture = &self.model.info.facts.architecture;
+        let is_gguf = self.model.files.format == Format::Gguf;
+        if is_gguf && architecture == "gemma3" {
+            return Err(self.cannot_load(
+                "its quantized gemma3 computes SiLU where the model has GELU; \
+                 run this GGUF with -e llama, or give candle the safetensors of Gemma 3 270M or 1B",
+            ));
+        }
+        let mut known = Vec::new();
+        for family in &FAMILIES {
+            if matches!(family.load, Load::Gguf(_)) != is_gguf {
+                continue;
             }
-            let window =
-                config.size("sliding_window").ok().filter(|_| !family.name.starts_with("qwen"));
-            return limits(
-                config.size("num_hidden_layers")?,
-                config.size("vocab_size")?,
-                window,
-                None,
-            );
+            if family.name == architecture {
+                return Ok(family);
+            }
+            known.push(family.name);
         }
-        if files.weights.len() > 1 || facts.has_experts {
-            return Err(self.cannot_load("it reads no split GGUF, and no merged expert tensors"));
-        }
-        let header = match self.header.get() {
-            Some(header) => header,
-            None => Header::read(files.path()).map(|header| self.header.get_or_init(|| header))?,
-        };
-        let size =
-            |key: &str| header.number(&format!("{}.{key}", family.name)).map(|size| size as u32);
-        let embedding =
-            header.tensors().into_iter().find(|(tensor, _)| tensor.name == "token_embd.weight");
-        limits(
-            size("block_count").unwrap_or_default(),
-            embedding.ok_or_else(|| self.cannot_load("it has no token_embd.weight"))?.0.shape[1]
-                as u32,
-            size("attention.sliding_window").filter(|&window| window > 0),
-            family.max_positions.map(Tokens).or(facts.trained_context),
-        )
+        let known = known.join(", ");
+        Err(self.cannot_load(format!("the architecture {architecture} is none of {known}")))
     }
 
-    /// The config in the spelling that candle's structs want, with rotary tables for `capacity`.
-    fn config(&self, capacity: Tokens) -> Result<Config> {
-        let mut config = self.model.files.config()?;
-        let positions = config.size("max_position_embeddings")?.max(capacity.0);
-        config.set("max_position_embeddings", positions);
-        config.set("sliding_window_pattern", config.period()?);
-        config.set("eos_token_id", ());
-        config.assume(json!({ "max_window_layers": 0 }));
-        if config.family() == "qwen2" {
-            config.set("sliding_window", positions);
+    fn gguf_shape(&self, family: &Family) -> Result<gguf::Shape> {
+        if let Some(shape) = self.shape.get() {
+            return Ok(*shape);
         }
-        Ok(config)
+        if self.model.files.weights.len() > 1 || self.model.info.facts.has_experts {
+            return Err(self.cannot_load("it reads no split GGUF, and no merged expert tensors"));
+        }
+        let (content, _) = self.content()?;
+        let shape = gguf::inspect(&content, family.name)
+            .map_err(|error| self.cannot_load(reason(error)))?;
+        Ok(*self.shape.get_or_init(|| shape))
+    }
+
+    /// Fails for a model that candle would compute differently from what its files describe.
+    fn limits(&self, load: &LoadSettings) -> Result<Limits> {
+        let family = self.family()?;
+        let plain_limits = |layers: u32, vocabulary: u32| -> Result<Limits> {
+            let target = Target::choose(load, layers + 1)?;
+            Ok(Limits {
+                family,
+                target,
+                number_type: target.number_type(family.runs_in_bf16),
+                layers,
+                vocabulary,
+                window: None,
+                ignored_window: None,
+                max_positions: None,
+            })
+        };
+        match family.load {
+            Load::Safetensors(_) => {
+                let config = self.model.files.config()?;
+                checkpoint::check(&config)?;
+                Ok(Limits {
+                    window: checkpoint::sliding_window(&config),
+                    ..plain_limits(config.size("num_hidden_layers")?, config.size("vocab_size")?)?
+                })
+            }
+            Load::Gguf(_) => {
+                let shape = self.gguf_shape(family)?;
+                let trained_context = self.model.info.facts.trained_context;
+                Ok(Limits {
+                    ignored_window: shape.window,
+                    max_positions: family.max_positions.or(trained_context),
+                    ..plain_limits(shape.layers, shape.vocabulary)?
+                })
+            }
+        }
     }
 
     fn content(&self) -> Result<(Content, BufReader<File>)> {
@@ -172,79 +157,22 @@ impl CandleLoader {
                 self.content().map(|(content, mut file)| load(content, &mut file, device))?
             }
             Load::Safetensors(load) => {
-                let config = self.config(capacity)?;
-                let (prefix, is_tied) =
-                    (self.model.files.check_tensors(&config)?, config.flag("tie_word_embeddings"));
+                let config = self.model.files.config()?;
+                let mut names = self.model.files.check_tensors(&config)?;
                 // Not every model of candle's knows of tied heads.
-                let stored_name = move |name: &str| match name {
-                    "lm_head.weight" if is_tied => format!("{prefix}model.embed_tokens.weight"),
-                    _ => format!("{prefix}{name}"),
-                };
+                if config.flag("tie_word_embeddings") {
+                    let embedding = names["model.embed_tokens.weight"].clone();
+                    names.insert("lm_head.weight".into(), embedding);
+                }
+                let stored_name =
+                    move |name: &str| names.get(name).map_or(name, String::as_str).to_owned();
+                let config = checkpoint::for_candle(config, capacity)?;
                 system::map_safetensors(&self.model.files.weights, number_type, device)
                     .and_then(|weights| load(config.to_json(), weights.rename_f(stored_name)))
             }
         };
         self.model.check_unchanged()?;
         loaded.map_err(|error| self.cannot_load(reason(error)))
-    }
-}
-
-/// Names the first setting that candle has no way to follow.
-fn refuse_unsupported(settings: &Settings, limits: Limits, context: Tokens) -> Result<()> {
-    let (family, load, plain) = (limits.family, &settings.load, LoadSettings::default());
-    let cache_types = format!("cache type but {} (-ctk, -ctv)", limits.number_type.1);
-    let fixed_attention = if limits.has_flash_attention() {
-        "-fa off for this model"
-    } else {
-        "flash attention (-fa on) for this model"
-    };
-    let refusals = [
-        (
-            settings.flash_attn
-                == if limits.has_flash_attention() { Switch::Off } else { Switch::On },
-            fixed_attention,
-        ),
-        (
-            [settings.type_k, settings.type_v]
-                .iter()
-                .flatten()
-                .any(|kind| *kind != limits.number_type.1),
-            &cache_types,
-        ),
-        (settings.n_parallel > 1 && !family.batches, "batches of sequences (-np) for this model"),
-        (settings.embeddings, "embeddings mode (-embd)"),
-        (
-            settings.no_kv_offload || settings.no_op_offload || load.no_host,
-            "offload options (-nkvo, -nopo, --no-host)",
-        ),
-        (
-            settings.scheduling != Scheduling::default(),
-            "thread options (-C, --cpu-strict, --poll, --prio)",
-        ),
-        (
-            (load.load_mode, load.lazy_mode, load.repack, load.numa)
-                != (plain.load_mode, plain.lazy_mode, plain.repack, plain.numa),
-            "load options (-lm, -mmp, -dio, -lzm, --repack, --numa)",
-        ),
-        (
-            load.n_cpu_moe > 0 || !load.tensor_overrides.is_empty() || load.fits_placement(),
-            "tensor placement (-ncmoe, -ot, -fitt, -fitc)",
-        ),
-        (
-            (load.split_mode, load.main_gpu) != (plain.split_mode, plain.main_gpu)
-                || !load.tensor_split.is_empty(),
-            "splitting over GPUs (-sm, -mg, -ts)",
-        ),
-    ];
-    if let Some((_, feature)) = refusals.iter().find(|(is_asked, _)| *is_asked) {
-        return Err(Error::Unsupported(format!("candle has no {feature}")));
-    }
-    match limits.max_positions {
-        Some(most) if context > most => Err(Error::Unsupported(format!(
-            "candle runs a {} GGUF up to {most} positions, not {context}",
-            family.name
-        ))),
-        _ => Ok(()),
     }
 }
 
@@ -271,28 +199,23 @@ impl Loader for CandleLoader {
     }
 
     fn check(&mut self) -> Result<()> {
-        match self.limits(&LoadSettings::cpu_only())?.family.load {
-            Load::Gguf(_) => self.content().map(drop),
-            Load::Safetensors(_) => {
-                self.model.files.check_tensors(&self.config(Tokens::ZERO)?).map(drop)
-            }
+        self.limits(&LoadSettings::cpu_only())?;
+        if self.model.files.format == Format::Safetensors {
+            let config = self.model.files.config()?;
+            self.model.files.check_tensors(&config)?;
+            checkpoint::for_candle(config, Tokens::ZERO)?;
         }
+        Ok(())
     }
 
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
         let limits = self.limits(&settings.load)?;
         refuse_unsupported(settings, limits, test.context())?;
         let chunk = settings.n_ubatch.min(settings.n_batch);
-        if chunk != Settings::new(settings.engine).n_ubatch
-            && chunk < test.n_prompt
-            && !running::can_chunk(limits, test.context())
-        {
-            return Err(Error::Unsupported(format!(
-                "candle's {} takes this prompt only whole (-ub, -b)",
-                limits.family.name
-            )));
-        }
-        running::chunk_size(limits, Tokens(1), test.n_depth, test.n_prompt).map(|_| None)
+        limits.refuse_past_window(test.context(), Tokens(1))?;
+        limits.refuse_past_window(test.n_depth, chunk)?;
+        limits.refuse_past_window(test.n_depth + test.n_prompt, chunk.min(test.n_prompt))?;
+        Ok(None)
     }
 
     /// llama.cpp's, so that both engines get the same tokens, samplers and grammars.
@@ -313,7 +236,7 @@ impl Loader for CandleLoader {
         let engine = spans.around(|| self.start(settings, capacity))?;
         spans.wait_for(&engine.device);
         let limits = self.limits(&settings.load)?;
-        let window = limits.window.filter(|_| limits.family.honours_window);
+        let window = limits.window.filter(|_| limits.family.decodes_in_window);
         let observer =
             observer::SpanObserver::new(spans, self.model.files.matrices()?, &engine, window)?;
         Ok(super::observed(engine, observer))
@@ -332,7 +255,7 @@ impl CandleLoader {
         let effective = Effective {
             description: None,
             n_ctx: None,
-            n_ubatch: running::can_chunk(limits, capacity).then_some(chunk),
+            n_ubatch: Some(chunk),
             n_threads: settings.n_threads,
             flash_attn: limits.has_flash_attention(),
             type_k: cache_type,
@@ -340,7 +263,7 @@ impl CandleLoader {
             compute_type: cache_type.to_string(),
             placement: vec![limits.target.placed(limits.layers + 1)],
             graph_parts: None,
-            ignored_window: limits.window.filter(|_| !limits.family.honours_window),
+            ignored_window: limits.ignored_window,
         };
         // Only main memory can be counted.
         let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());

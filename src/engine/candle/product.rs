@@ -3,7 +3,7 @@
 use candle_core::quantized::{GgmlDType, QMatMul, ggml_file};
 use candle_core::{DType, Device, Module, Tensor};
 
-use super::running::failed;
+use super::error::failed;
 use crate::error::{Error, Result};
 use crate::native::tensor::TensorInfo;
 

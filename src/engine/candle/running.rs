@@ -8,8 +8,9 @@ use candle_core::quantized::tokenizer::TokenizerFromGguf;
 use candle_core::{DType, Device, Tensor};
 use tokenizers::Tokenizer;
 
-use super::families::{Chunks, Network};
-use super::{Limits, reason};
+use super::error::{failed, reason};
+use super::families::Network;
+use super::limits::Limits;
 use crate::engine::{Capabilities, Engine};
 use crate::error::{Error, IoContext, Result};
 use crate::files;
@@ -30,48 +31,13 @@ pub struct Candle {
     sequences: u32,
     chunk: Tokens,
     position: Tokens,
+    /// The furthest position since loading.
+    deepest: Tokens,
     has_stepped: bool,
     output: Option<Tensor>,
     logits: Vec<f32>,
     /// What loading left allocated.
     weights: Option<Bytes>,
-}
-
-pub(super) fn failed(error: candle_core::Error) -> Error {
-    Error::Engine(reason(error))
-}
-
-/// Whether a prompt that ends at `end` can be fed in pieces.
-pub(super) fn can_chunk(limits: Limits, end: Tokens) -> bool {
-    match limits.family.chunks {
-        Chunks::Always | Chunks::BeforeSteps => true,
-        Chunks::InF32 => limits.number_type.0 == DType::F32,
-        Chunks::WithinWindow => limits.window.is_none_or(|window| end <= window),
-        Chunks::Never => false,
-    }
-}
-
-/// The most tokens to compute at once when feeding `count` at `position`.
-pub(super) fn chunk_size(
-    limits: Limits,
-    wanted: Tokens,
-    position: Tokens,
-    count: Tokens,
-) -> Result<Tokens> {
-    if can_chunk(limits, position + count) {
-        Ok(wanted)
-    } else if position == Tokens::ZERO || count <= Tokens(1) {
-        Ok(count)
-    } else {
-        Err(no_prompt_at(limits, position))
-    }
-}
-
-fn no_prompt_at(limits: Limits, position: Tokens) -> Error {
-    Error::Unsupported(format!(
-        "candle's {} cannot take this prompt on top of {position} cached tokens",
-        limits.family.name
-    ))
 }
 
 impl Candle {
@@ -95,6 +61,7 @@ impl Candle {
             sequences: settings.n_parallel,
             chunk: settings.n_ubatch.min(settings.n_batch),
             position: Tokens::ZERO,
+            deepest: Tokens::ZERO,
             has_stepped: false,
             output: None,
             logits: Vec::new(),
@@ -114,7 +81,29 @@ impl Candle {
             self.position += Tokens(length as u32);
             self.has_stepped |= length == 1;
         }
+        self.deepest = self.deepest.max(self.position);
         Ok(())
+    }
+
+    /// The bytes of cache that `action` frees. `None` if allocations are not counted.
+    fn freed_by(&mut self, action: fn(&mut Self) -> Result<()>) -> Result<Option<Bytes>> {
+        let (result, usage) = allocations::watch(|| action(self));
+        result?;
+        Ok(usage.map(|usage| usage.freed_floats()))
+    }
+
+    /// The size of the cache that is allocated ahead: at loading, and once `context` has run.
+    fn preallocated(&self, context: Tokens) -> (Bytes, Bytes) {
+        let Some(initial) = self.limits.family.step_cache else {
+            return (Bytes::ZERO, Bytes::ZERO);
+        };
+        let copy = self.network.preallocation();
+        let ((), usage) = allocations::watch(|| drop(copy));
+        let now = usage.unwrap_or_default().freed_floats();
+        // A deeper row may have made it grow.
+        let growth = |end: Tokens| u64::from(end.0.div_ceil(initial.0)).next_power_of_two();
+        let at_loading = now.0 / growth(self.deepest);
+        (Bytes(at_loading), Bytes(at_loading * growth(context)))
     }
 }
 
@@ -155,13 +144,14 @@ impl Engine for Candle {
 
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         let each = Tokens(tokens.len() as u32 / self.sequences);
-        let chunk = chunk_size(self.limits, self.chunk, self.position, each)?;
-        if self.limits.family.chunks == Chunks::BeforeSteps
-            && self.device.is_cpu()
-            && self.has_stepped
-            && each.min(chunk) > Tokens(1)
-        {
-            return Err(no_prompt_at(self.limits, self.position));
+        let chunk = self.chunk.min(each);
+        self.limits.refuse_past_window(self.position + each, chunk)?;
+        let has_step_cache = self.limits.family.step_cache.is_some() && self.device.is_cpu();
+        if has_step_cache && self.has_stepped && chunk > Tokens(1) {
+            return Err(Error::Unsupported(format!(
+                "candle's {} cannot take this prompt on top of {} cached tokens",
+                self.limits.family.name, self.position
+            )));
         }
         self.forward(tokens, chunk.count().max(1)).map_err(failed)
     }
@@ -214,19 +204,21 @@ impl Engine for Candle {
     /// The cache is what rewinding frees, and what stays allocated ahead.
     fn memory(&mut self) -> Result<Option<Memory>> {
         let n_ctx = self.position;
-        let (rewound, freed) = allocations::watch(|| self.rewind());
-        rewound?;
-        let copy = self.network.preallocation();
-        let ((), ahead) = allocations::watch(|| drop(copy));
-        Ok(freed.zip(ahead).zip(self.weights).map(|((freed, ahead), loaded)| {
-            let device = DeviceMemory {
-                device: CPU.into(),
-                weights_bytes: Some(loaded - ahead.freed_floats()),
-                kv_bytes: Some(freed.freed_floats() + ahead.freed_floats()),
-                recurrent_bytes: Some(Bytes::ZERO),
-                ..DeviceMemory::default()
-            };
-            Memory { n_ctx, devices: vec![device] }
-        }))
+        let mut freed = self.freed_by(Self::rewind)?;
+        // The mark holds the same memory if no token came after it, or if the model writes into its
+        // cache in place, as the quantized phi3 does. Then only clearing frees it.
+        if freed == Some(Bytes::ZERO) && self.weights.is_some() {
+            freed = self.freed_by(Self::clear)?;
+        }
+        let (Some(freed), Some(loaded)) = (freed, self.weights) else { return Ok(None) };
+        let (at_loading, for_context) = self.preallocated(n_ctx);
+        let device = DeviceMemory {
+            device: CPU.into(),
+            weights_bytes: Some(loaded - at_loading),
+            kv_bytes: Some(freed + for_context),
+            recurrent_bytes: Some(Bytes::ZERO),
+            ..DeviceMemory::default()
+        };
+        Ok(Some(Memory { n_ctx, devices: vec![device] }))
     }
 }

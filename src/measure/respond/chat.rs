@@ -11,12 +11,24 @@ use crate::record::{Request, Template};
 const NAME: &str = "chat template";
 /// Instructions. Real templates take some hundreds for one exchange.
 const FUEL: u64 = 10_000_000;
+/// Texts that no template holds, to tell whether it passes its input on.
+const PROMPT_MARK: &str = "7f3a9c51e2";
+const SYSTEM_MARK: &str = "b84d06e7c3";
+
+/// The form of a message's content.
+#[derive(Clone, Copy)]
+enum Content {
+    Text,
+    /// A list of typed parts, which is all that some templates of multimodal models read.
+    Parts,
+}
 
 /// A compiled template, set up as Hugging Face's `transformers` sets Jinja up.
 pub struct Chat {
     /// Absent for a raw prompt.
     environment: Option<Environment<'static>>,
     bounds: (String, String),
+    content: Content,
 }
 
 fn broken(cause: minijinja::Error) -> Error {
@@ -60,17 +72,42 @@ impl Chat {
             })?),
         };
         let environment = source.map(|source| compile(&source)).transpose().map_err(broken)?;
-        Ok(Self { environment, bounds })
+        let mut chat = Self { environment, bounds, content: Content::Text };
+        if chat.marks_kept(Content::Parts) > chat.marks_kept(Content::Text) {
+            chat.content = Content::Parts;
+        }
+        Ok(chat)
+    }
+
+    /// How many messages come through, in a request without a system message and one with it.
+    fn marks_kept(&self, content: Content) -> usize {
+        let mut kept = 0;
+        for system in [None, Some(SYSTEM_MARK.to_owned())] {
+            let request = Request { system, ..Request::new(PROMPT_MARK) };
+            let text = self.render_as(&request, content).unwrap_or_default();
+            kept +=
+                usize::from(text.contains(PROMPT_MARK)) + usize::from(text.contains(SYSTEM_MARK));
+        }
+        kept
     }
 
     pub fn render(&self, request: &Request) -> Result<String> {
+        self.render_as(request, self.content)
+    }
+
+    fn render_as(&self, request: &Request, content: Content) -> Result<String> {
         let Some(environment) = &self.environment else { return Ok(request.prompt.clone()) };
-        let turns = [("system", request.system.as_ref()), ("user", Some(&request.prompt))];
-        let messages = turns
-            .iter()
-            .filter_map(|(role, text)| Some(json!({"role": role, "content": (*text)?})));
+        let mut messages = Vec::new();
+        for (role, text) in [("system", request.system.as_ref()), ("user", Some(&request.prompt))] {
+            let Some(text) = text else { continue };
+            let content = match content {
+                Content::Text => json!(text),
+                Content::Parts => json!([{ "type": "text", "text": text }]),
+            };
+            messages.push(json!({ "role": role, "content": content }));
+        }
         let mut context = json!({
-            "messages": Vec::from_iter(messages),
+            "messages": messages,
             "add_generation_prompt": true,
             "tools": null,
             "documents": null,
@@ -86,10 +123,9 @@ impl Chat {
 
     /// Refuses a template that ignores its input, such as a template's name in place of its source.
     pub fn check(&self, request: &Request) -> Result<()> {
-        const MARK: &str = "7f3a9c51e2";
-        let marked = self.render(&Request { prompt: MARK.into(), ..request.clone() })?;
+        let marked = self.render(&Request { prompt: PROMPT_MARK.into(), ..request.clone() })?;
         let problem = || Error::Unsupported("the chat template leaves the prompt out".into());
-        marked.contains(MARK).then_some(()).ok_or_else(problem)
+        marked.contains(PROMPT_MARK).then_some(()).ok_or_else(problem)
     }
 }
 

@@ -22,7 +22,7 @@ impl Draft<'_> {
             value.map(|value| value as f32).ok_or_else(|| lacks(key))
         };
         let original = || number("original_max_position_embeddings");
-        match scaling["rope_type"].as_str().or(scaling["type"].as_str()).unwrap_or("default") {
+        match config.rope_scaling_type() {
             "default" => {}
             kind @ ("linear" | "yarn") => {
                 self.set("rope.scaling.type", Value::Text(kind.into()));

@@ -60,21 +60,18 @@ pub fn qwen(draft: &mut Draft) -> Result<()> {
     )
 }
 
-fn sliding_windows(draft: &mut Draft) -> Result<u32> {
+fn sliding_windows(draft: &mut Draft) -> Result<()> {
     let period = draft.config.period()?;
     draft.copy_size("attention.sliding_window", "sliding_window")?;
     draft.set("attention.sliding_window_pattern", Value::U32(period));
-    Ok(period)
+    Ok(())
 }
 
 pub fn gemma3(draft: &mut Draft) -> Result<()> {
     let hidden = draft.config.size("intermediate_size")?;
-    let period = sliding_windows(draft)?;
+    sliding_windows(draft)?;
     draft.rope()?;
     draft.copy_real("rope.freq_base_swa", "rope_local_base_freq")?;
-    // candle reads the same two facts under other names.
-    draft.set("attention.sliding_window_type", Value::U32(period));
-    draft.copy_real("rope.local_freq_base", "rope_local_base_freq")?;
     if draft.config.get("final_logit_softcapping").is_some() {
         draft.copy_real("final_logit_softcapping", "final_logit_softcapping")?;
     }

@@ -1,8 +1,8 @@
 //! Safetensors to GGUF, a few rows at a time.
 
+mod support;
 pub(super) mod vocabulary;
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 
 use super::Config;
-use super::blueprint::{Blueprint, CONVERTIBLE, Part, Role};
-use super::local::{SYNTHETIC, StoredTensor};
+use super::blueprint::{Blueprint, Part, Role};
+use super::local::{HEAD, Place, SYNTHETIC, StoredTensor};
 use super::{ModelFiles, Quant};
 use crate::error::{Error, Result};
 use crate::files;
@@ -26,14 +26,10 @@ use vocabulary::Tokenizer;
 /// Values converted at once, unless one head is larger.
 const CHUNK: u64 = 1 << 20;
 
-/// A shard's index, and a tensor in it.
-type Place = (usize, StoredTensor);
-
 /// Finds each part in the checkpoint, which must hold nothing that the blueprint would drop.
 pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<Option<Place>>> {
     let problem = |problem: String| Error::bad_file(source.path(), problem);
-    let tensors = source.text_tensors()?.0.into_iter();
-    let mut stored: HashMap<_, _> = tensors.map(|place| (place.1.name.clone(), place)).collect();
+    let mut stored = source.text_tensors()?;
     let mut find = |name: &String, part: &Part| {
         let place = stored.remove(name).ok_or_else(|| {
             problem(format!("the weights lack {name}, which config.json implies"))
@@ -57,10 +53,7 @@ pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<O
         .map(|part| part.source.as_ref().map(|name| find(name, part)).transpose())
         .collect::<Result<_>>()?;
     // A tied head and rotary tables follow from the rest.
-    let unknown = stored
-        .keys()
-        .filter(|name| *name != "lm_head.weight" && !name.contains("rotary_emb"))
-        .min();
+    let unknown = stored.keys().filter(|name| *name != HEAD && !name.contains("rotary_emb")).min();
     match unknown {
         Some(name) => {
             Err(problem(format!("the weights hold {name}, which config.json does not imply")))
@@ -114,11 +107,7 @@ pub(super) fn convert(
     progress: Progress,
 ) -> Result<()> {
     let config = source.config()?;
-    if !CONVERTIBLE.contains(&config.family()) {
-        let (family, known) = (config.family(), CONVERTIBLE.join(", "));
-        return Err(config
-            .problem(format!("cannot convert the architecture {family} to GGUF, only {known}")));
-    }
+    support::check(&config)?;
     let blueprint = Blueprint::of(&config)?;
     let places = locate(&blueprint, source)?;
     let metadata = metadata(source, &config, &blueprint, quant)?;

@@ -1,14 +1,14 @@
 //! A Hugging Face tokenizer as GGUF metadata.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::local::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
+use crate::model::local::{CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG};
 use crate::model::{Config, ModelFiles};
 use crate::native::gguf::Value;
 
@@ -94,14 +94,22 @@ fn steps(stage: &Json) -> Vec<&Json> {
     }
 }
 
+fn read_if_present(path: &Path) -> Result<serde_json::Map<String, Json>> {
+    if path.exists() { files::read_json(path) } else { Ok(serde_json::Map::new()) }
+}
+
 impl Tokenizer {
     pub fn read(model: &ModelFiles) -> Result<Self> {
-        let (path, settings, template) =
-            (model.beside(TOKENIZER), model.beside(TOKENIZER_CONFIG), model.beside(CHAT_TEMPLATE));
-        let mut settings =
-            if settings.exists() { files::read_json(&settings)? } else { serde_json::Map::new() };
-        if template.exists() {
-            settings.insert("chat_template".into(), files::read_text(&template)?.into());
+        let path = model.beside(TOKENIZER);
+        let mut settings = read_if_present(&model.beside(TOKENIZER_CONFIG))?;
+        // `transformers` prefers the Jinja file to the tokenizer's config. chat_template.json is
+        // written for prompts with images, so it comes last, as in llama.cpp's converter.
+        let jinja = model.beside(CHAT_TEMPLATE);
+        if jinja.exists() {
+            settings.insert("chat_template".into(), files::read_text(&jinja)?.into());
+        } else if settings.get("chat_template").is_none_or(Json::is_null) {
+            let mut older = read_if_present(&model.beside(CHAT_TEMPLATE_JSON))?;
+            settings.extend(older.remove_entry("chat_template"));
         }
         Ok(Self { definition: files::read_json(&path)?, settings: settings.into(), path })
     }
