@@ -48,15 +48,16 @@ pub mod internals {
     pub use crate::engine::{Engine, Loader, loader};
     pub use crate::files::list as list_files;
     pub use crate::formats::export::Export;
-    pub use crate::formats::llama_bench::rows as bench_rows;
+    pub use crate::formats::llama_bench::{csv, rows as bench_rows};
     pub use crate::formats::run_config::RunConfig;
     pub use crate::formats::suite::read as read_suite;
     pub use crate::formats::{Document, Fields};
     pub use crate::measure::product::Product;
+    pub use crate::report::bench::table as bench_table;
     pub use crate::report::compare::live as compare_live;
     pub use crate::report::html::page;
     pub use crate::report::saved::compare as compare_saved;
-    pub use crate::report::tune::text as tune_text;
+    pub use crate::report::tune::{json as tune_json, text as tune_text};
     pub use crate::telemetry::ceiling::beyond_caches;
     pub use crate::telemetry::sampler::{Clock, Sampler, Subject};
 }

@@ -29,7 +29,10 @@ pub struct Compare {
     /// Differences within this count as none
     #[arg(long, value_name = "PERCENT", default_value = "2%", value_parser = lists::percentage)]
     margin: f64,
-    /// Exit with 1 if a rate is lower than the baseline's by more than this
+    /// For saved results: how much slower the machine itself may have been in one run [default: 30%]
+    #[arg(long, value_name = "PERCENT", requires = "files", value_parser = lists::percentage)]
+    drift: Option<f64>,
+    /// Exit with 1 if a rate is known to be lower than the baseline's by more than this
     #[arg(long, value_name = "PERCENT", value_parser = lists::percentage)]
     fail_if_slower: Option<f64>,
     /// Another build of llm-dyno, which runs each variant too and is set against this one
@@ -78,13 +81,17 @@ impl Compare {
 
     /// Prints, and says whether the gate is shut.
     fn show(&self, findings: &Findings) -> Result<bool> {
-        self.style.print(|| &findings.text, &findings.rows())?;
+        self.style.print(|| &findings.text, &findings.rows(self.fail_if_slower))?;
         let unprinted =
             findings.notes.iter().filter(|_| self.files.is_empty() || self.style.is_json());
         unprinted.for_each(|note| say("note", note));
-        let regressions = self.fail_if_slower.map(|share| findings.regressions(share));
-        regressions.iter().flatten().for_each(|line| say("error", line));
-        Ok(regressions.is_some_and(|lines| !lines.is_empty()))
+        let Some(share) = self.fail_if_slower else { return Ok(false) };
+        if let Some(line) = findings.undecided(share) {
+            say("warning", line);
+        }
+        let regressions = findings.regressions(share);
+        regressions.iter().for_each(|line| say("error", line));
+        Ok(!regressions.is_empty())
     }
 
     fn saved(&self, words: &[String]) -> Result<Outcome> {
@@ -92,13 +99,14 @@ impl Compare {
         ensure!(
             spelling::uses_only(
                 words,
-                &["-o", "--output", "--margin", "--fail-if-slower", "--results"]
+                &["-o", "--output", "--margin", "--drift", "--fail-if-slower", "--results"]
             ),
-            "result files are compared as they are, so only -o, --margin and --fail-if-slower apply"
+            "result files are compared as they are, so only -o, --margin, --drift and --fail-if-slower apply"
         );
         let files =
             self.files.iter().map(|path| Document::read(path)).collect::<Result<Vec<_>, _>>()?;
-        let findings = report::saved::compare(&files[0], &files[1..], self.margin())?;
+        let drift = self.drift.unwrap_or(crate::stats::DEFAULT_DRIFT);
+        let findings = report::saved::compare(&files[0], &files[1..], self.margin(), drift)?;
         let lacks_rate = findings.all.iter().any(|finding| finding.ratio.is_none());
         Ok(Outcome::failed_if(self.show(&findings)? || lacks_rate))
     }

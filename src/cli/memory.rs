@@ -18,7 +18,7 @@ pub struct Memory {
     /// Tokens for each sequence [default: the trained context]
     #[arg(short = 'c', long, value_name = "N", value_delimiter = ',')]
     ctx_size: Vec<Range<u32>>,
-    /// Find the largest context that fits in this, over all devices
+    /// Find the largest context with which all that must be resident fits in this, over all devices
     #[arg(long, value_name = "SIZE")]
     budget: Option<Bytes>,
     /// Also allocate and use each context, and show the process's peak

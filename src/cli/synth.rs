@@ -4,9 +4,12 @@ use anyhow::{Result, ensure};
 
 use super::Outcome;
 use super::models::{Force, HubFlags};
-use super::output::Style;
+use super::output::{Style, say};
+use crate::files;
+use crate::model::manifest::Lineage;
 use crate::model::{self, Quant, Synthetic};
 use crate::record::Format;
+use crate::report::notes;
 
 /// Make a model with random weights, to time it without downloading the real one
 #[derive(clap::Args)]
@@ -25,7 +28,7 @@ pub struct Synth {
     /// gguf, or safetensors for a folder that candle loads
     #[arg(long, default_value = "gguf")]
     format: Format,
-    /// Keep only this many layers, with one of each kind at least
+    /// Keep only this many layers, with one of each kind at least. Results are then not the real model's
     #[arg(long, value_name = "N")]
     layers: Option<u32>,
     /// The same seed gives the same weights
@@ -53,11 +56,11 @@ impl Synth {
         let store = self.hub.store();
         let request =
             Synthetic { config: store.config(&self.config)?, quant, format, layers, seed };
-        self.style.print_made(&model::synthesize(
-            &request,
-            &self.force.output(self.out),
-            store.progress,
-        )?)?;
+        let made = model::synthesize(&request, &self.force.output(self.out), store.progress)?;
+        self.style.print_made(&made)?;
+        if let Some(Lineage::Synth { cut: Some(cut), .. }) = made.manifest.lineage {
+            say("note", notes::about_cut(&files::name_of(&made.path), &cut.to_string()));
+        }
         Ok(Outcome::Fine)
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use serde::{Serialize, Serializer};
 
-use crate::record::Test;
+use crate::record::{Status, Test};
 use crate::stats::{self, Margin};
 use crate::units::Bytes;
 
@@ -38,16 +38,21 @@ pub struct Figure {
     pub mean: f64,
     /// Within its own run, where the file has the samples.
     pub margin: Option<Margin>,
+    /// The standard error of the mean as a share of it, where the file gives samples or their spread.
+    pub noise: Option<f64>,
 }
 
 impl Figure {
     pub fn stated(mean: f64) -> Self {
-        Self { mean, margin: None }
+        Self { mean, margin: None, noise: None }
     }
 
     pub fn of(rates: &[f64]) -> Option<Self> {
         let margin = Margin::of(rates).filter(|margin| margin.0.is_finite());
-        Some(Self { mean: stats::mean(rates)?, margin })
+        let mean = stats::mean(rates)?;
+        let noise =
+            stats::deviation(rates).and_then(|it| stats::relative_error(mean, it, rates.len()));
+        Some(Self { mean, margin, noise })
     }
 
     pub fn interval(&self) -> Option<(f64, f64)> {
@@ -85,9 +90,15 @@ pub struct Entry {
     pub decode_tok_s_per_stream: Option<f64>,
     pub ttft_ms: Option<f64>,
     pub memory_bytes: Option<Bytes>,
+    /// What must be resident, which only our own records know.
+    pub required_bytes: Option<Bytes>,
     pub samples: Option<u64>,
     pub synthetic: bool,
+    /// `2 of 80 layers`, for a synthetic model that has only some of the real one's.
+    pub layer_cut: Option<String>,
     pub fast_fill: bool,
+    /// The run stopped before this result was complete.
+    pub interrupted: bool,
     pub error: Option<String>,
     pub remark: Option<String>,
     #[serde(serialize_with = "as_map")]
@@ -113,6 +124,17 @@ impl Entry {
         [("prefill", self.prefill), ("decode", self.decode), ("both", self.combined)]
     }
 
+    pub(crate) fn has_rate(&self) -> bool {
+        self.rates().iter().any(|(_, rate)| rate.is_some())
+    }
+
+    pub(crate) fn add_remark(&mut self, remark: String) {
+        self.remark = Some(match self.remark.take() {
+            Some(earlier) => format!("{remark}; {earlier}"),
+            None => remark,
+        });
+    }
+
     /// Its work in a few words.
     pub fn work(&self) -> String {
         match (self.test, self.context_tokens) {
@@ -124,7 +146,9 @@ impl Entry {
 
     pub fn marks(&self) -> Vec<String> {
         let marks = [
+            self.interrupted.then(|| Status::INTERRUPTED.into()),
             self.synthetic.then(|| "synthetic".into()),
+            self.layer_cut.clone(),
             self.fast_fill.then(|| "fast fill".into()),
             self.cached_tokens
                 .filter(|&count| count > 0)

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::document::{Document, Outcome};
 use super::entry::{Entry, Figure, Setup};
 use super::{Fields, llama_bench};
-use crate::record::{Memory, Record, Row, Series, Status, Test, Transcript};
+use crate::record::{Memory, Rank, Ranked, Record, Row, Series, Status, Test, Transcript};
 use crate::stats;
 use crate::units::{Nanos, Rate, Tokens};
 
@@ -18,11 +18,13 @@ pub(super) fn row_entry(record: &Record, row: &Row) -> Result<(Entry, Setup), St
         .estimate(None)
         .filter(|_| is_cold_prompt)
         .map(|it| Vec::from_iter(it.pass_rates.iter().map(millis)));
+    let memory = row.memory.as_ref().filter(|_| row.error().is_none());
     let entry = Entry {
         format: "llm-dyno",
         model: Some(record.models[row.model].short_name().to_owned()),
         ttft_ms: times.and_then(|times| stats::median(&times)),
-        memory_bytes: row.memory.as_ref().filter(|_| row.error().is_none()).map(Memory::total),
+        memory_bytes: memory.map(Memory::total),
+        required_bytes: memory.map(|memory| memory.required(&row.settings).total()),
         ..entry
     };
     Ok((entry, setup))
@@ -60,16 +62,49 @@ pub(super) fn series_entry(
             decode_tok_s_per_stream: stats::mean(&rates(Transcript::per_stream_rate)),
             ttft_ms: stats::median(&all(|run| run.first_token().map(Nanos::millis))),
             samples: Some(series.valid(record).count() as u64),
+            interrupted: series.is_interrupted(record),
             ..entry
         };
         (entry, setup)
     }))
 }
 
+fn ranked_entry(record: &Record, ranked: &Ranked) -> Result<(Entry, Setup), String> {
+    let (mut entry, setup) = row_entry(record, &ranked.row)?;
+    if let Some(ratio) = ranked.in_screening {
+        entry.add_remark(format!("{}, at {ratio:.3} of the leader", ranked.standing()));
+    } else if ranked.rank != Rank::Failed {
+        entry.add_remark(ranked.standing());
+    }
+    if ranked.is_default {
+        entry.add_remark("the defaults".into());
+    }
+    Ok((entry, setup))
+}
+
+/// One entry for each set-up and test, as `tune` itself printed them.
+fn tuned_entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
+    let mut entries = Vec::new();
+    for tuning in &record.tunings {
+        for ranked in tuning.ranking(record).iter().filter(|ranked| !ranked.is_repeat) {
+            entries.push(ranked_entry(record, ranked)?);
+        }
+    }
+    for row in record.unranked_rows() {
+        let (entry, setup) = row_entry(record, row)?;
+        entries.push((Entry { interrupted: entry.error.is_none(), ..entry }, setup));
+    }
+    Ok(entries)
+}
+
 pub(super) fn entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
-    let timed = record.rows.iter().filter(|row| {
-        record.series.is_empty() && (row.error().is_some() || !row.passes.is_empty())
-    });
+    if record.is_of_tune() {
+        return tuned_entries(record);
+    }
+    let timed = record
+        .rows
+        .iter()
+        .filter(|row| record.series.is_empty() && (row.error().is_some() || row.rounds() > 0));
     let memory = record.memory.iter().map(|sized| {
         let status =
             if sized.status == Status::Pending { Status::Ok } else { sized.status.clone() };
@@ -89,6 +124,13 @@ pub(super) fn object(object: &Fields, document: &mut Document) -> Outcome {
     object.get("dyno_version").and(object.get("format"))?;
     Some(Record::from_json(Value::Object(object.clone())).and_then(|record| {
         entries(&record)?.into_iter().for_each(|(entry, setup)| document.push(entry, setup));
+        let unmeasured = record.rows.iter().filter(|row| !row.has_result()).count();
+        if unmeasured > 0 && !record.is_of_tune() {
+            let all = record.rows.len();
+            document.note(format!(
+                "the run was interrupted, and {unmeasured} of its {all} rows have no result"
+            ));
+        }
         match document.record.replace(record) {
             None => Ok(()),
             Some(_) => Err("a file holds one record, and this is a second".into()),

@@ -89,6 +89,8 @@ pub(super) fn read(arm: &Fields, document: &mut Document) -> Outcome {
         memory_bytes: count(arm, "size_total").map(Bytes),
         samples: Some(runs.len() as u64),
         synthetic: get("synthetic_model") == true,
+        layer_cut: get("layer_cut").as_str().map(str::to_owned),
+        interrupted: get("interrupted") == true,
         error: decode.is_none().then(|| "no run has a rate".into()),
         remark: (!remarks.is_empty()).then(|| remarks.join("; ")),
         ..Entry::default()
@@ -166,6 +168,8 @@ fn arm(record: &Record, series: &Series, row: &Row) -> Value {
         "ollama_version": null,
         "engine_version": record.build_for(row).map(|build| &build.version),
         "synthetic_model": model.facts.synthetic,
+        "layer_cut": model.facts.cut_text(),
+        "interrupted": series.is_interrupted(record),
         "derived": rounded(derived(&runs), "", derived_places),
         "runs": runs,
         "errors": Vec::from_iter(rows.iter().filter_map(|row| row.error())),

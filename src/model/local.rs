@@ -14,7 +14,7 @@ use crate::error::{Error, IoContext, Result};
 use crate::files;
 use crate::native::gguf::Header;
 use crate::native::system;
-use crate::record::{Format, ModelFacts};
+use crate::record::{Format, LayerCut, ModelFacts};
 use crate::units::{Bytes, Tokens};
 
 pub(super) const CONFIG: &str = "config.json";
@@ -30,6 +30,8 @@ pub(super) const COMPANIONS: [&str; 6] =
     [CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, SHARD_INDEX];
 /// Marks random weights, in GGUF metadata and in config.json.
 pub(super) const SYNTHETIC: &str = "llm_dyno.synthetic";
+/// In the same places: the layers that a cut kept, and those of the real model.
+pub(super) const CUT_KEYS: [&str; 2] = ["llm_dyno.cut.layers", "llm_dyno.cut.source_layers"];
 pub(super) const LFS_POINTER: &str = "version https://git-lfs.github.com/spec/";
 /// The prefixes of the language model's tensors in multimodal checkpoints, and what a checkpoint
 /// of text alone has in their place. `transformers` has saved both layouts.
@@ -127,6 +129,12 @@ pub(super) fn tensors_in(path: &Path) -> Result<Vec<StoredTensor>> {
             Ok(tensors)
         }
     }
+}
+
+/// `number` looks a key up in GGUF metadata or in a config.
+pub(super) fn read_cut(number: impl Fn(&str) -> Option<u32>) -> Option<LayerCut> {
+    let [layers, source_layers] = CUT_KEYS.map(number);
+    Some(LayerCut { layers: layers?, source_layers })
 }
 
 fn gguf_tensors(header: &Header) -> Vec<StoredTensor> {
@@ -329,6 +337,7 @@ impl ModelFiles {
                 .map(Tokens),
             has_experts: own("expert_count") > Some(1),
             synthetic: header.number(SYNTHETIC) == Some(1),
+            cut: read_cut(|key| header.number(key)?.try_into().ok()),
             architecture,
         };
         Ok((facts, tensors))
@@ -351,6 +360,7 @@ impl ModelFiles {
             trained_context: config.size("max_position_embeddings").ok().map(Tokens),
             has_experts: config.get("num_experts_per_tok").is_some(),
             synthetic: config.flag(SYNTHETIC),
+            cut: read_cut(|key| config.size(key).ok()),
         };
         Ok((facts, tensors))
     }

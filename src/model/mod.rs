@@ -54,9 +54,12 @@ impl Model {
     ) -> Result<Self> {
         let stamps =
             files.weights.iter().map(|path| hash::Stamp::of(path)).collect::<Result<_>>()?;
-        let facts = files.facts()?;
+        let mut facts = files.facts()?;
         let all = files.all();
         let hashes = hash::remembered(&all, progress)?;
+        if facts.synthetic && facts.cut.is_none() {
+            facts.cut = synth::cut::from_lineage(files.path(), hashes[0]);
+        }
         let info = ModelInfo {
             name,
             sha256: hash::of_shards(&hashes[..files.weights.len()]),

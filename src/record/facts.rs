@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CacheType, EngineKind, Format};
+use super::{CacheType, EngineKind, Format, LoadMode, Settings, Switch};
 use crate::units::{Bytes, Sha256, Tokens};
 
 /// A commit of a hub repository.
@@ -30,9 +30,47 @@ pub struct ModelFacts {
     pub has_experts: bool,
     /// Random weights: rates and memory are meaningful, output is not.
     pub synthetic: bool,
+    /// Set if it has only some of the real model's layers, so that no figure is that model's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cut: Option<LayerCut>,
+}
+
+/// How much of a model `synth --layers` kept. It prints as `2 of 80 layers`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct LayerCut {
+    pub layers: u32,
+    /// The real model's. Absent where only a manifest that does not give them tells of the cut.
+    pub source_layers: Option<u32>,
+}
+
+impl std::fmt::Display for LayerCut {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.source_layers {
+            Some(all) => write!(f, "{} of {all} layers", self.layers),
+            None => write!(f, "{} of an unknown number of layers", self.layers),
+        }
+    }
+}
+
+/// A name as every output gives it: `m.gguf (synthetic, 2 of 80 layers)`.
+pub(crate) fn marked_synthetic(name: &str, cut: Option<LayerCut>) -> String {
+    match cut {
+        Some(cut) => format!("{name} (synthetic, {cut})"),
+        None => format!("{name} (synthetic)"),
+    }
 }
 
 impl ModelFacts {
+    /// `name`, with a mark if the model is not a real one.
+    pub(crate) fn marked(&self, name: &str) -> String {
+        if self.synthetic { marked_synthetic(name, self.cut) } else { name.to_owned() }
+    }
+
+    pub(crate) fn cut_text(&self) -> Option<String> {
+        self.cut.map(|cut| cut.to_string())
+    }
+
     /// Without the file's header.
     pub fn weight_bytes(&self) -> Bytes {
         self.tensor_types.values().copied().sum()
@@ -202,6 +240,56 @@ impl DeviceMemory {
     pub fn total(&self) -> Bytes {
         self.context() + self.weights_bytes.unwrap_or_default()
     }
+
+    /// What must be resident on this device for the model to run as these settings load it.
+    pub fn required(&self, settings: &Settings) -> Required {
+        let weights = self.weights_bytes.unwrap_or_default();
+        let repacked = self.repacked_bytes.unwrap_or_default();
+        let is_mapped = matches!(settings.load.load_mode, LoadMode::Auto | LoadMode::Mmap);
+        let (allocated, mapped) = if self.device != CPU {
+            (weights, Bytes::ZERO)
+        } else if settings.engine == EngineKind::Candle
+            || settings.load.load_mode == LoadMode::MmapMlock
+        {
+            // candle keeps each weight beside its repacked copy, and a locked file cannot be dropped.
+            (weights + repacked, Bytes::ZERO)
+        } else if is_mapped {
+            // llama.cpp reads the whole file in, and it stays mapped beside the repacked copy.
+            (repacked, weights)
+        } else if settings.load.lazy_mode == Switch::On {
+            // Tensors that are read lazily are mapped in every mode, and their size is not reported apart.
+            (repacked, weights - repacked)
+        } else {
+            // Each weight is read straight into its one buffer.
+            (weights, Bytes::ZERO)
+        };
+        Required { allocated: allocated + self.context(), mapped }
+    }
+}
+
+/// The memory that must be resident, in its two kinds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Required {
+    /// What the system cannot take back. Without room for it, a process is killed.
+    pub allocated: Bytes,
+    /// Pages of the model's file. Without room for them, the system drops some and reads them again.
+    pub mapped: Bytes,
+}
+
+impl Required {
+    /// Both kinds. A model fits if this does.
+    pub fn total(self) -> Bytes {
+        self.allocated + self.mapped
+    }
+}
+
+impl std::iter::Sum for Required {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            allocated: sum.allocated + part.allocated,
+            mapped: sum.mapped + part.mapped,
+        })
+    }
 }
 
 /// The memory of one context size, over all its sequences.
@@ -227,5 +315,10 @@ impl Memory {
     /// Over all devices, with each weight once.
     pub fn total(&self) -> Bytes {
         self.devices.iter().map(DeviceMemory::total).sum()
+    }
+
+    /// What must be resident over all devices, with the repacked copy of the weights.
+    pub fn required(&self, settings: &Settings) -> Required {
+        self.devices.iter().map(|device| device.required(settings)).sum()
     }
 }

@@ -16,6 +16,7 @@ mod schema;
 mod settings;
 mod store;
 mod telemetry;
+mod tuning;
 
 use std::borrow::Cow;
 
@@ -39,6 +40,7 @@ pub use run::*;
 pub use settings::*;
 pub use store::RecordFile;
 pub use telemetry::*;
+pub use tuning::*;
 
 use crate::units::{Bytes, Nanos, Tokens};
 

@@ -42,6 +42,20 @@ pub enum Status {
     Failed(String),
 }
 
+impl Status {
+    /// What every output calls a result that the run did not finish.
+    pub(crate) const INTERRUPTED: &str = "interrupted";
+
+    /// As the `status` of tables and JSON.
+    pub(crate) fn word(&self) -> &'static str {
+        match self {
+            Self::Pending => Self::INTERRUPTED,
+            Self::Ok => "ok",
+            Self::Failed(_) => "failed",
+        }
+    }
+}
+
 /// One test on one model and set-up. [`Row::estimate`] gives its rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -142,7 +156,17 @@ impl Row {
 
     /// Whether there is anything to show.
     pub(crate) fn has_result(&self) -> bool {
-        self.status != Status::Pending || !self.passes.is_empty()
+        self.status != Status::Pending || self.rounds() > 0
+    }
+
+    /// The passes that hold a sample. A record that was saved in mid-run may end in an empty one.
+    pub(crate) fn rounds(&self) -> usize {
+        self.passes.iter().filter(|pass| !pass.is_empty()).count()
+    }
+
+    /// Whether the run stopped before this row had all its passes.
+    pub fn is_interrupted(&self) -> bool {
+        self.status == Status::Pending
     }
 
     /// Of these samples together, over all sequences.

@@ -239,6 +239,15 @@ impl Series {
         self.runs.iter().filter(|run| !run.is_warm_up)
     }
 
+    /// Whether it has fewer runs than were planned, and not because its last one failed.
+    pub(crate) fn is_interrupted(&self, record: &Record) -> bool {
+        let ends_in_failure = self
+            .runs
+            .last()
+            .is_some_and(|run| run.transcript.is_none() && run.row(record).error().is_some());
+        self.measured().count() < self.repetitions as usize && !ends_in_failure
+    }
+
     /// That of its first valid measured run, or else of its first measured run.
     pub(crate) fn typical_row<'a>(&self, record: &'a Record) -> Option<&'a Row> {
         self.measured().map(|run| run.row(record)).min_by_key(|row| row.error().is_some())

@@ -142,10 +142,7 @@ impl Record {
         let runs = self.series.iter().flat_map(|series| &series.runs).map(|run| run.row);
         let variants =
             self.comparison.iter().flat_map(|it| &it.variants).flat_map(|it| it.rows.clone());
-        let tuned = self
-            .tunings
-            .iter()
-            .flat_map(|it| it.candidates.iter().map(|it| it.row).chain([it.defaults]));
+        let tuned = self.tunings.iter().flat_map(Tuning::rows);
         let is_whole = |it: &Comparison| {
             let fits = |variant: &Variant| {
                 variant.rows.len() == it.rules.len() && variant.baseline < Some(it.variants.len())

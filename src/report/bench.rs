@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Table, add_settings, model_label, or_absent};
+use super::{Table, add_interruptions, add_settings, model_label, or_absent};
 use crate::formats::llama_bench;
 use crate::record::{Fill, Input, Memory, Phase, Record, Row};
 use crate::stats;
@@ -97,6 +97,7 @@ pub fn table(record: &Record) -> Table {
     }
     table.right("test", each().map(|row| row.test));
     table.right("t/s", each().map(rate));
+    add_interruptions(&mut table, &rows);
     table.right(
         "95% interval",
         each().map(|row| {

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeSet;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Table, add_settings, interval, model_label, or_absent};
 use crate::formats::{Fields, fields, llama_bench};
-use crate::record::{Comparison, Record, Row};
+use crate::record::{Comparison, Record, Row, Status};
 use crate::stats::{Ratio, Verdict};
+use crate::units::Rate;
 
 /// One row against its baseline.
 pub struct Finding {
     pub label: String,
     pub ratio: Option<Ratio>,
     pub verdict: Verdict,
+    /// A side lacks some of its passes or rounds, because its run was stopped.
+    pub is_interrupted: bool,
     /// Both rows as `bench` gives them, and what else there is to say.
     pub(super) details: Fields,
 }
@@ -27,8 +31,57 @@ pub struct Findings {
     pub(super) missing: Vec<String>,
 }
 
+/// What `--fail-if-slower` makes of one row.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Gate {
+    Passed,
+    Failed,
+    Undecided,
+}
+
+impl Finding {
+    /// Only the interval is evidence. A row without a rate fails, since the check could not be made.
+    fn gate(&self, share: f64) -> Gate {
+        match self.ratio.map(|ratio| ratio.is_slower_by(share)) {
+            None | Some(Some(true)) => Gate::Failed,
+            Some(Some(false)) if !self.is_interrupted => Gate::Passed,
+            Some(_) => Gate::Undecided,
+        }
+    }
+
+    fn status(&self) -> &'static str {
+        match self.ratio {
+            _ if self.is_interrupted => Status::INTERRUPTED,
+            Some(_) => "ok",
+            None => "failed",
+        }
+    }
+
+    /// For tables and sentences.
+    pub(super) fn verdict_text(&self) -> String {
+        marked(&self.verdict.to_string(), self.is_interrupted)
+    }
+
+    /// `0.950 (0.900 to 1.003)`.
+    fn ratio_text(&self) -> Option<String> {
+        let ratio = self.ratio?;
+        let range = interval(ratio).unwrap_or("no interval".into());
+        Some(format!("{:.3} ({})", ratio.value, marked(&range, self.is_interrupted)))
+    }
+}
+
+fn marked(text: &str, is_interrupted: bool) -> String {
+    if is_interrupted { format!("{text}, {}", Status::INTERRUPTED) } else { text.to_owned() }
+}
+
+pub(super) fn percent(share: f64) -> String {
+    format!("{}%", (1e4 * share).round() / 100.0)
+}
+
 impl Findings {
-    pub fn rows(&self) -> Vec<Fields> {
+    /// `fail_if_slower` is the gate's share, if there is a gate.
+    pub fn rows(&self, fail_if_slower: Option<f64>) -> Vec<Fields> {
         let row = |finding: &Finding| {
             let (low, high) = finding.ratio.and_then(|ratio| ratio.interval).unzip();
             let own = json!({
@@ -36,28 +89,43 @@ impl Findings {
                 "ratio_ci_low": low,
                 "ratio_ci_high": high,
                 "verdict": finding.verdict,
-                "status": if finding.ratio.is_some() { "ok" } else { "failed" },
+                "gate": fail_if_slower.map(|share| finding.gate(share)),
+                "status": finding.status(),
             });
             fields(own).into_iter().chain(finding.details.clone()).collect()
         };
         self.all.iter().map(row).collect()
     }
 
-    /// A line for each row whose rate is lower by more than `share`, or is missing.
+    /// A line for each row that is known to be slower by more than `share`, or has no rate.
     pub fn regressions(&self, share: f64) -> Vec<String> {
-        let line = |Finding { label, ratio, verdict, .. }: &Finding| match ratio {
-            None => Some(format!("{label} has no rate to compare")),
-            Some(ratio) if ratio.value < 1.0 - share => {
-                let doubt = if *verdict == Verdict::Slower {
-                    ""
-                } else {
-                    ", though the noise could explain that"
-                };
-                Some(format!("{label} is {:.1}% slower{doubt}", 100.0 * (1.0 - ratio.value)))
-            }
-            Some(_) => None,
-        };
-        self.all.iter().filter_map(line).chain(self.missing.clone()).collect()
+        let mut lines = Vec::new();
+        for finding in self.all.iter().filter(|finding| finding.gate(share) == Gate::Failed) {
+            let label = &finding.label;
+            lines.push(match finding.ratio_text() {
+                Some(ratio) => {
+                    format!("{label} is more than {} slower: its ratio is {ratio}", percent(share))
+                }
+                None => format!("{label} has no rate to compare"),
+            });
+        }
+        lines.extend(self.missing.clone());
+        lines
+    }
+
+    /// A line about the rows that may or may not be slower by more than `share`, with the lowest of them.
+    pub fn undecided(&self, share: f64) -> Option<String> {
+        let open = Vec::from_iter(self.all.iter().filter(|it| it.gate(share) == Gate::Undecided));
+        let value = |finding: &Finding| finding.ratio.map_or(0.0, |ratio| ratio.value);
+        let lowest = open.iter().min_by(|a, b| value(a).total_cmp(&value(b)))?;
+        Some(format!(
+            "these results cannot tell whether {} of {} rates are more than {} slower, so those do not fail the gate; the lowest is {}, with a ratio of {}",
+            open.len(),
+            self.all.len(),
+            percent(share),
+            lowest.label,
+            lowest.ratio_text()?
+        ))
     }
 }
 
@@ -121,6 +189,16 @@ fn variant_label(record: &Record, variant: usize, row: &Row, baseline: &Row) -> 
     }
 }
 
+/// The baseline's rate in the rounds of a variant that had its verdict early. The machine may have
+/// drifted since, so the baseline's rate over all rounds is not the one to set beside that variant's.
+fn baseline_meanwhile(row: &Row, baseline: &Row) -> Option<Rate> {
+    if row.error().is_some() || row.rounds() >= baseline.rounds() {
+        return None;
+    }
+    let shared = Row { passes: baseline.passes[..row.rounds()].to_vec(), ..baseline.clone() };
+    shared.estimate(None).map(|estimate| estimate.mean)
+}
+
 fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, usize)]) -> Table {
     let rows = Vec::from_iter(lines.iter().map(|&(_, row, _)| &record.rows[row]));
     let mut table = Table::default();
@@ -128,14 +206,23 @@ fn live_table(record: &Record, comparison: &Comparison, lines: &[(usize, usize, 
     add_setups(&mut table, record, &rows);
     table.right("test", rows.iter().map(|row| row.test));
     table.right("t/s", rows.iter().map(|row| or_absent(row.estimate(None).map(|it| it.mean))));
-    table.right("rounds", rows.iter().map(|row| row.passes.len()));
+    table.sparse(
+        "baseline t/s in its rounds",
+        lines.iter().map(|&(_, row, baseline)| {
+            baseline_meanwhile(&record.rows[row], &record.rows[baseline])
+        }),
+    );
+    table.right("rounds", rows.iter().map(|row| row.rounds()));
     let judged = lines.iter().map(|&(variant, row, baseline)| {
         let (rules, row, baseline) =
             (comparison.rules_of(row), &record.rows[row], &record.rows[baseline]);
         match (row.error(), comparison.variants[variant].baseline) {
             (Some(_), _) => (None, "failed".to_owned()),
-            (_, None) => (None, "baseline".to_owned()),
-            _ => (rules.ratio(row, baseline), rules.verdict(row, baseline).to_string()),
+            (_, None) => (None, marked("baseline", row.is_interrupted())),
+            _ => {
+                let verdict = rules.verdict(row, baseline).to_string();
+                (rules.ratio(row, baseline), marked(&verdict, row.is_interrupted()))
+            }
         }
     });
     add_verdicts(&mut table, &Vec::from_iter(judged));
@@ -179,7 +266,7 @@ pub fn live(record: &Record) -> Findings {
             "test": row.test.to_string(),
             "variant": variant + 1,
             "error": row.error().or(first.error()),
-            "rounds": row.passes.len(),
+            "rounds": row.rounds(),
             "confidence": 1.0 - rules.risk.0,
             "margin": rules.margin,
             "interleaved": rules.is_interleaved,
@@ -193,6 +280,7 @@ pub fn live(record: &Record) -> Findings {
             label,
             ratio: rules.ratio(row, first),
             verdict: rules.verdict(row, first),
+            is_interrupted: row.is_interrupted() && first.error().is_none(),
             details,
         }
     };
@@ -203,7 +291,7 @@ pub fn live(record: &Record) -> Findings {
     let other_builds = other_builds
         .map(|it| format!("the other binary has {}: {}", it.version, it.instructions.join(" ")));
     let notes = [
-        Some(format!("all intervals hold together with 99% confidence; `same` is within {}%", (1e4 * rules.margin).round() / 100.0)),
+        Some(format!("all intervals hold together with 99% confidence; `same` is within {}", percent(rules.margin))),
         (!rules.is_interleaved).then(|| "the variants cannot be loaded together, so whole loads took turns, which cancels less drift".into()),
         all.iter().any(|it| it.ratio.is_some() && it.verdict == Verdict::Inconclusive).then(|| "a larger --budget or -r narrows an inconclusive interval".into()),
         comparison.variants[0].quality.map(|it| format!("quality is over {} tokens", it.tokens)),

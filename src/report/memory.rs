@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Table, add_settings, model_label, or_absent};
-use crate::record::{DeviceMemory, Memory, MemoryRow, Record, Row, Status, Test};
+use crate::record::{DeviceMemory, Memory, MemoryRow, Record, Required, Row, Status, Test};
 use crate::units::Bytes;
 
 /// The mean over all cells. A sliding window makes it fall as the context grows.
@@ -41,22 +41,28 @@ pub fn table(record: &Record) -> Table {
         lines.iter().map(|(_, device)| device.map_or("failed", |device| &device.device)),
     );
     table.right("weights", bytes(|device| device.weights_bytes).map(or_absent));
+    table.sparse("repacked copy", bytes(|device| device.repacked_bytes).map(if_any));
     table.right("KV cache", bytes(|device| device.kv_bytes).map(or_absent));
     table.sparse("recurrent", bytes(|device| device.recurrent_bytes).map(if_any));
     table.right("compute", bytes(|device| device.compute_bytes).map(or_absent));
-    table.right("total", bytes(|device| Some(device.total())).map(or_absent));
+    table.right(
+        "must be resident",
+        lines
+            .iter()
+            .map(|(row, device)| or_absent(device.map(|it| it.required(&row.settings).total()))),
+    );
     table.right(
         "KV per token",
         lines.iter().map(|(row, device)| {
             or_absent(kv_per_token(row, device.and_then(|device| device.kv_bytes)))
         }),
     );
-    table.sparse("repacked copy", bytes(|device| device.repacked_bytes).map(if_any));
     let over_devices = |row: &MemoryRow| {
-        row.memory.as_ref().filter(|memory| memory.devices.len() > 1).map(Memory::total)
+        let memory = row.memory.as_ref().filter(|memory| memory.devices.len() > 1)?;
+        Some(memory.required(&row.settings).total())
     };
     table.sparse("all devices", lines.iter().map(|(row, _)| over_devices(row)));
-    table.sparse("resident", lines.iter().map(|(row, _)| row.resident_bytes));
+    table.sparse("measured peak", lines.iter().map(|(row, _)| row.resident_bytes));
     table
 }
 
@@ -66,10 +72,12 @@ pub fn rows(record: &Record) -> Vec<Value> {
         let sum =
             |kind: fn(&DeviceMemory) -> Option<Bytes>| memory.and_then(|memory| memory.sum(kind));
         let (type_k, type_v) = row.settings.cache_types();
+        let required = memory.map(|memory| memory.required(&row.settings));
         json!({
             "model_filename": model.name,
             "model_sha256": model.sha256,
             "synthetic": model.facts.synthetic,
+            "layer_cut": model.facts.cut_text(),
             "engine": row.settings.engine,
             "type_k": type_k,
             "type_v": type_v,
@@ -87,6 +95,8 @@ pub fn rows(record: &Record) -> Vec<Value> {
             "recurrent_bytes": sum(|device| device.recurrent_bytes),
             "compute_bytes": sum(|device| device.compute_bytes),
             "total_bytes": memory.map(Memory::total),
+            "required_bytes": required.map(Required::total),
+            "mapped_bytes": required.map(|required| required.mapped),
             "kv_bytes_per_token": kv_per_token(row, sum(|device| device.kv_bytes)),
             "resident_bytes": row.resident_bytes,
             "devices": memory.map(|memory| &memory.devices),

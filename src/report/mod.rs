@@ -46,7 +46,13 @@ fn model_label(models: &[ModelInfo], index: usize) -> String {
         .iter()
         .any(|other| other.name != model.name && other.short_name() == model.short_name());
     let name = if is_ambiguous { &model.name } else { model.short_name() };
-    if model.facts.synthetic { format!("{name} (synthetic)") } else { name.to_owned() }
+    model.facts.marked(name)
+}
+
+/// Adds a column, only if the run stopped before some of these rows were finished.
+fn add_interruptions(table: &mut Table, rows: &[&Row]) {
+    table
+        .sparse("status", rows.iter().map(|row| row.is_interrupted().then_some(row.status.word())));
 }
 
 /// Adds a column for each setting that some row was asked to change.

@@ -2,13 +2,16 @@
 
 use super::Table;
 use crate::model::manifest::{Finding, Lineage, Manifest, Verdict};
+use crate::record::marked_synthetic;
 
 pub fn manifest_table(manifest: &Manifest) -> Table {
     let files = &manifest.contents.files;
-    let mark =
-        if matches!(manifest.lineage, Some(Lineage::Synth { .. })) { " (synthetic)" } else { "" };
+    let name = |path: &str| match manifest.lineage {
+        Some(Lineage::Synth { cut, .. }) => marked_synthetic(path, cut),
+        _ => path.to_owned(),
+    };
     let mut table = Table::default();
-    table.left("file", files.iter().map(|file| format!("{}{mark}", file.path)));
+    table.left("file", files.iter().map(|file| name(&file.path)));
     table.right("size", files.iter().map(|file| file.size_bytes));
     table.left("sha256", files.iter().map(|file| file.sha256));
     table

@@ -44,7 +44,31 @@ pub fn notes(record: &Record) -> Vec<String> {
     let rows = record.rows.iter().filter(|row| row.estimate(None).is_some());
     let about_rows: BTreeSet<String> =
         rows.flat_map(|row| about_row(record, row)).chain(super::run::notes(record)).collect();
-    about_rows.into_iter().chain(drift(record)).collect()
+    about_models(record).into_iter().chain(about_rows).chain(drift(record)).collect()
+}
+
+/// Models that only drafted, and those without any result, need no note.
+fn about_models(record: &Record) -> BTreeSet<String> {
+    let timed = record.rows.iter().filter(|row| row.estimate(None).is_some()).map(|row| row.model);
+    let mut notes = BTreeSet::new();
+    for model in BTreeSet::from_iter(timed.chain(record.memory.iter().map(|row| row.model))) {
+        let (facts, name) = (&record.models[model].facts, record.models[model].short_name());
+        if let Some(cut) = facts.cut {
+            notes.insert(about_cut(name, &cut.to_string()));
+        } else if facts.synthetic {
+            notes.insert(format!(
+                "{name} has random weights: its rates and memory are those of its shapes and types, and its output means nothing"
+            ));
+        }
+    }
+    notes
+}
+
+/// `cut` is such as `2 of 80 layers`.
+pub fn about_cut(name: &str, cut: &str) -> String {
+    format!(
+        "{name} has random weights and only {cut}: its rates, its memory and the context that fits are not the real model's"
+    )
 }
 
 fn about_row(record: &Record, row: &Row) -> Vec<String> {
@@ -53,7 +77,6 @@ fn about_row(record: &Record, row: &Row) -> Vec<String> {
         (row.test.context(), row.settings.engine, row.effective.as_ref());
     let is_passed = |limit: &_| context > *limit;
     let notes = [
-        facts.synthetic.then(|| format!("{name} has random weights: its rates and memory stand for the real model's, its output for nothing")),
         (row.fill == Some(Fill::Fast)).then(|| "fast fill: depths were filled with copies of a few computed tokens; --fill computed computes them all".to_owned()),
         facts.trained_context.filter(is_passed).map(|trained| format!("{name} was trained on {trained} tokens; deeper rows time work whose output would be of no use")),
         (effective.and_then(|effective| effective.ignored_window).filter(is_passed))
@@ -62,7 +85,7 @@ fn about_row(record: &Record, row: &Row) -> Vec<String> {
             .map(|_| "deep generations timed only their first tokens, whose rate is within 1% of the whole's; -r times them all".to_owned()),
         (row.settings.load.n_gpu_layers > 0 && effective.is_some_and(|effective| effective.gpu_layers() == 0))
             .then(|| format!("-ngl was given, but {engine} put every layer on the CPU")),
-        (row.status == Status::Pending).then(|| format!("{} was interrupted, and shows the passes that it had", row.test)),
+        row.is_interrupted().then(|| format!("{} was interrupted, and shows the passes that it had", row.test)),
     ];
     notes.into_iter().flatten().collect()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Table, add_settings, model_label, or_absent, plain};
+use super::{Table, add_interruptions, add_settings, model_label, or_absent, plain};
 use crate::formats::{Fields, fields, llama_bench};
 use crate::record::{Bound, Breakdown, Facet, Kernel, Method, Phase, Record, Total};
 
@@ -118,7 +118,8 @@ pub fn breakdowns(record: &Record) -> Vec<(String, Breakdown<'_>)> {
     let label = |(breakdown, number): (Breakdown, u32)| {
         let (model, settings) =
             (model_label(&record.models, breakdown.row.model), &breakdown.row.settings);
-        format!("#{number} {model}, {}, {}", settings.engine, step(&breakdown))
+        let mark = if breakdown.row.is_interrupted() { ", interrupted" } else { "" };
+        format!("#{number} {model}, {}, {}{mark}", settings.engine, step(&breakdown))
     };
     let labels = Vec::from_iter(all.clone().zip(1..).map(label));
     labels.into_iter().zip(all).collect()
@@ -145,6 +146,7 @@ fn overview(record: &Record, all: &[(String, Breakdown)]) -> Table {
     table.left("step", each().map(step));
     table.right("ms", each().map(|breakdown| millis(breakdown.step_ns)));
     table.right("t/s", each().map(Breakdown::rate));
+    add_interruptions(&mut table, &rows);
     table.sparse("at most", each().map(|breakdown| Some(breakdown.limit()?.1)));
     table
 }
@@ -313,6 +315,8 @@ fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Field
         "model_filename": model.name,
         "model_sha256": model.sha256,
         "synthetic": model.facts.synthetic,
+        "layer_cut": model.facts.cut_text(),
+        "status": row.status.word(),
         "engine": row.settings.engine,
         "phase": profile.phase,
         "n_prompt": row.test.n_prompt,

@@ -108,6 +108,11 @@ fn overview(record: &Record) -> Table {
         "valid runs",
         all().map(|it| format!("{} of {}", it.valid(record).count(), it.measured().count())),
     );
+    let interruption = |series: &Series| {
+        let (done, planned) = (series.measured().count(), series.repetitions);
+        series.is_interrupted(record).then(|| format!("interrupted after {done} of {planned} runs"))
+    };
+    table.sparse("status", all().map(interruption));
     for (_, heading, figure) in [FIGURES[0], FIGURES[3], FIGURES[4]] {
         let cell = |Summary { mean, sd, .. }| super::mean_and_deviation(mean, sd);
         table.right(
@@ -221,11 +226,12 @@ fn identity(record: &Record, series: &Series, run: &Run, repetition: usize) -> V
         "model_filename": model.name,
         "model_sha256": model.sha256,
         "synthetic": model.facts.synthetic,
+        "layer_cut": model.facts.cut_text(),
         "engine": row.settings.engine,
         "workload": series.workload,
         "speculate": series.drafting.mode,
         "repetition": repetition,
-        "status": if row.error().is_some() { "failed" } else { "ok" },
+        "status": row.status.word(),
         "error": row.error(),
         "checks": run.checks,
         "n_parallel": row.settings.n_parallel,
@@ -296,6 +302,7 @@ fn overall(record: &Record, series: &Series) -> Value {
         "speedup_ci_low": low,
         "speedup_ci_high": high,
         "speedup_verdict": speed_up.map(|ratio| ratio.verdict(DEFAULT_MARGIN)),
+        "interrupted": series.is_interrupted(record),
         "summary": Fields::from_iter(summaries),
     })
 }

@@ -3,7 +3,7 @@
 mod ratio;
 mod summary;
 
-pub use ratio::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
+pub use ratio::{DEFAULT_DRIFT, DEFAULT_MARGIN, Ratio, Risk, Verdict};
 pub(crate) use summary::{Summary, median, percentile, trimmed_mean};
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
@@ -26,6 +26,13 @@ pub fn deviation(values: &[f64]) -> Option<f64> {
     (values.len() > 1).then(|| values.std_dev())
 }
 
+/// The standard error of a mean of `count` values, as a share of it. Tools print a deviation of zero
+/// for a single value, so that gives none.
+pub(crate) fn relative_error(mean: f64, deviation: f64, count: usize) -> Option<f64> {
+    let error = deviation / mean / (count as f64).sqrt();
+    (error.is_finite() && error > 0.0).then_some(error)
+}
+
 /// The half-width of a 95% interval for the mean of a positive series, on a logarithmic scale.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Margin(pub f64);
@@ -46,6 +53,11 @@ impl Margin {
         let visible = (1.0 - of_mean) * k / (k - 1.0);
         let quantile = StudentsT::new(0.0, 1.0, k - 1.0).ok()?.inverse_cdf(0.975);
         Some(Self(quantile * spread * (of_mean / visible).sqrt()))
+    }
+
+    /// The standard error, as a share of the mean, that would give this margin to many independent values.
+    pub(crate) fn relative_error(self) -> f64 {
+        self.0 / 1.96
     }
 
     /// The interval's low and high end.

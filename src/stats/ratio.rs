@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, Normal, StudentsT};
 
-use super::{Margin, deviation, mean};
+use super::{deviation, mean};
 
 /// The chance that an interval misses the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +57,13 @@ pub struct Ratio {
 /// Differences within this share count as none.
 pub const DEFAULT_MARGIN: f64 = 0.02;
 
+/// The share by which one run may be slower than another of the very same thing, because the machine's
+/// speed changed in between. Shared and virtual machines drift this much, and no run's own samples show it.
+pub const DEFAULT_DRIFT: f64 = 0.3;
+
+/// The standard error assumed for a rate whose file gives no spread: that of one pass on a noisy machine.
+const UNKNOWN_NOISE: f64 = 0.1;
+
 /// The part of a race's risk that is spent on stopping early.
 const EARLY_SHARE: f64 = 0.3;
 
@@ -104,16 +111,34 @@ impl Ratio {
         Some(Self::of_logarithms(mean(logs)?, radius()))
     }
 
-    /// From two separate means, each with its 95% margin.
-    pub(crate) fn of_estimates(
-        ours: (f64, Option<Margin>),
-        baseline: (f64, Option<Margin>),
+    /// From two runs that did not take turns, each a mean with its standard error as a share of it.
+    ///
+    /// The interval joins the noise within each run and the `drift` between them. Drift is the larger
+    /// part and is given, not estimated, so a run of two passes does not need Student's wide quantile.
+    /// It moves all rows of a run alike, so it does not grow as `risk` is shared among them.
+    pub(crate) fn of_separate_runs(
+        ours: (f64, Option<f64>),
+        baseline: (f64, Option<f64>),
+        drift: f64,
         risk: Risk,
     ) -> Self {
-        let widening =
-            || Some(quantile(f64::INFINITY, risk)? / quantile(f64::INFINITY, Risk::USUAL)?);
-        let radius = || Some(ours.1?.0.hypot(baseline.1?.0) * widening()?);
-        Self::of_logarithms((ours.0 / baseline.0).ln(), radius())
+        let noise = ours.1.unwrap_or(UNKNOWN_NOISE).hypot(baseline.1.unwrap_or(UNKNOWN_NOISE));
+        let radius =
+            quantile(f64::INFINITY, risk).map(|errors| (errors * noise).hypot((1.0 - drift).ln()));
+        Self::of_logarithms((ours.0 / baseline.0).ln(), radius)
+    }
+
+    /// Whether the rate is lower than the baseline's by more than `share`. `None` if the interval
+    /// allows both.
+    pub fn is_slower_by(&self, share: f64) -> Option<bool> {
+        let ((low, high), limit) = (self.interval?, 1.0 - share);
+        if high < limit {
+            Some(true)
+        } else if low >= limit {
+            Some(false)
+        } else {
+            None
+        }
     }
 
     /// `Same` if the interval lies within `margin`, a share; otherwise by its side of 1.
@@ -203,6 +228,33 @@ mod tests {
         let found = (0..100)
             .filter(|_| race(&mut rng, &mut noise, 0.95, 0.01, Risk(0.01)) == Verdict::Slower);
         assert!(found.count() >= 90);
+    }
+
+    #[test]
+    fn separate_runs_on_a_drifting_machine_seldom_differ_and_a_halved_rate_does() {
+        const TRIALS: usize = 4000;
+        let (mut rng, mut noise) = (StdRng::seed_from_u64(3), Noise::new(0.5, 3));
+        for passes in [2, 3, 5] {
+            // Each run meets the machine at a speed of its own, the fastest 30% above the slowest.
+            let mut run = |truth: f64| {
+                noise.restart();
+                let speed = truth * rng.random_range(1.0..1.3);
+                let rates = Vec::from_iter((0..passes).map(|_| speed / noise.slowdown()));
+                let rate = mean(&rates).unwrap();
+                (rate, super::super::relative_error(rate, deviation(&rates).unwrap(), passes))
+            };
+            // The gate fails if either of two rows does.
+            let mut fails = |truth: f64| {
+                let risk = Risk::USUAL.shared_by(2);
+                let rows = [(); 2]
+                    .map(|()| Ratio::of_separate_runs(run(truth), run(1.0), DEFAULT_DRIFT, risk));
+                rows.iter().any(|ratio| ratio.is_slower_by(0.03) == Some(true))
+            };
+            let alarms = (0..TRIALS).filter(|_| fails(1.0)).count();
+            let caught = (0..TRIALS).filter(|_| fails(0.5)).count();
+            println!("{passes} passes: {alarms} false alarms and {caught} caught, of {TRIALS}");
+            assert!(alarms <= TRIALS / 100 && caught >= TRIALS * 95 / 100, "{alarms}, {caught}");
+        }
     }
 
     #[test]

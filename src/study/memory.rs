@@ -4,7 +4,7 @@ use super::survey::Surveyor;
 use super::{Case, Runner, begin, check_row_count, failure};
 use crate::error::{Error, Result};
 use crate::native::context::CACHE_STEP;
-use crate::record::{Effective, Fill, Memory, MemoryRow, Record, Redactor, Status, Test};
+use crate::record::{Effective, Fill, Memory, MemoryRow, Record, Redactor, Settings, Status, Test};
 use crate::units::{Bytes, Tokens};
 use crate::worker::Request;
 
@@ -13,7 +13,7 @@ use crate::worker::Request;
 pub struct MemoryStudy {
     /// Tokens per sequence. With none and no budget, each model's trained context.
     pub contexts: Vec<Tokens>,
-    /// Adds a row with the largest context, up to the trained one, whose total is within this.
+    /// Adds a row with the largest context, up to the trained one, whose required memory is within this.
     pub budget: Option<Bytes>,
     /// Also allocates and uses each context, to read the process's peak.
     pub resident: bool,
@@ -83,7 +83,7 @@ impl MemoryStudy {
             surveyor.forecast(&placed, Test::prefill(size.0))
         };
         if let Some(budget) = row.budget_bytes {
-            row.n_ctx = largest_within(budget, row.n_ctx, &mut forecast)?;
+            row.n_ctx = largest_within(budget, row.n_ctx, &case.settings, &mut forecast)?;
         }
         row.memory = forecast(row.n_ctx)?;
         if let Some(memory) = row.memory.as_ref().filter(|_| self.resident) {
@@ -133,12 +133,13 @@ impl MemoryStudy {
 fn largest_within(
     budget: Bytes,
     most: Tokens,
+    settings: &Settings,
     mut forecast: impl FnMut(Tokens) -> Result<Option<Memory>>,
 ) -> Result<Tokens> {
     let size = |steps: u32| Tokens(steps * CACHE_STEP).min(most);
     let mut total = |steps: u32| {
         let memory = forecast(size(steps))?;
-        memory.map(|memory| memory.total()).ok_or_else(|| {
+        memory.map(|memory| memory.required(settings).total()).ok_or_else(|| {
             Error::Unsupported("candle has no forecast of its memory to fit a budget with".into())
         })
     };

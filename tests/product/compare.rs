@@ -161,14 +161,18 @@ fn saved_rows_are_matched_by_model_and_settings_and_gate_a_regression() {
         "b.jsonl",
         format!("{}\r\n{}\r\n", row(2, 190.0, newer.clone()), row(1, 100.0, newer)),
     );
-    let ran = sandbox.run("compare a.json b.jsonl -o json").exits(0);
+    let ran = sandbox.run("compare a.json b.jsonl --drift 1% -o json").exits(0);
     assert_eq!(ran.column("verdict"), ["slower", "same"]);
     assert!((ran.json()[0]["ratio"].as_f64().unwrap() - 0.95).abs() < 1e-9);
     assert!(ran.stderr.contains("build_commit") && ran.stderr.contains("drift"));
     assert!(
-        sandbox.run("compare a.json b.jsonl --fail-if-slower 3%").exits(1).stdout.contains(r"x\|y")
+        sandbox
+            .run("compare a.json b.jsonl --drift 1% --fail-if-slower 3%")
+            .exits(1)
+            .stdout
+            .contains(r"x\|y")
     );
-    sandbox.run("compare a.json b.jsonl --fail-if-slower 6%").exits(0);
+    sandbox.run("compare a.json b.jsonl --drift 1% --fail-if-slower 6%").exits(0);
 
     sandbox.write("c.json", json!([row(1, 100.0, json!({}))]).to_string());
     assert!(

@@ -34,7 +34,7 @@ fn results_survive(
         let Ok(document) = Document::read_and_check(&path) else { return false };
         let all = [document];
         drop(page(&all));
-        drop(compare_saved(&all[0], &all, 0.02));
+        drop(compare_saved(&all[0], &all, 0.02, 0.3));
         for target in [Target::Registry, Target::BenchmarkResult, Target::ThreadArm] {
             let origin = Some(Origin { repository: "a/b".into(), revision: "0".repeat(40) });
             let mut export = Export { origin, ..Export::default() };

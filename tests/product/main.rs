@@ -6,17 +6,22 @@ mod bench;
 mod caches;
 mod compare;
 mod conversion;
+mod crafted;
+mod cuts;
 mod damage;
 mod fidelity;
 #[path = "../../src/fuzzer.rs"]
 mod fuzzer;
+mod gate;
 mod hub;
+mod interrupted;
 mod making;
 mod memory;
 mod multimodal;
 #[cfg(target_os = "linux")]
 mod nvidia;
 mod profile;
+mod ranking;
 mod results;
 mod rpc;
 mod run;

@@ -90,10 +90,11 @@ fn candles_cache_is_counted_from_its_allocations() {
 
 #[test]
 fn the_largest_context_fits_the_budget_and_the_next_does_not() {
-    let sandbox = Sandbox::with_model();
-    let total = sandbox.run("memory -m m.gguf -c 1024 -o json").exits(0).column("total_bytes")[0]
-        .as_u64()
-        .unwrap();
+    let sandbox = Sandbox::new();
+    sandbox.synth("llama", "Q4_0", "m.gguf");
+    let sized = sandbox.run("memory -m m.gguf -c 1024 -o json").exits(0);
+    let bytes = |field| sized.column(field)[0].as_u64().unwrap();
+    let total = bytes("total_bytes") + bytes("repacked_bytes");
     let largest = |budget: u64| sandbox.run(&format!("memory -m m.gguf --budget {budget} -o json"));
     assert_eq!(largest(total).exits(0).column("n_ctx"), [1024]);
     assert_eq!(largest(total - 1).exits(0).column("n_ctx"), [768]);
@@ -109,6 +110,27 @@ fn resident_memory_grows_by_the_cache() {
     let growth =
         |field| ran.column(field)[1].as_u64().unwrap() - ran.column(field)[0].as_u64().unwrap();
     assert!(growth("resident_bytes") >= growth("kv_bytes"), "{}", ran.stdout);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn what_must_be_resident_is_what_a_real_process_holds() {
+    let sandbox = Sandbox::new();
+    for (name, layers) in [("small.gguf", 1), ("large.gguf", 9)] {
+        let shape =
+            json!({ "num_hidden_layers": layers, "hidden_size": 1024, "intermediate_size": 4096 });
+        sandbox.synth_from(&tiny::merged(tiny::config("llama"), shape), "Q4_0", name);
+    }
+    // The difference between two models leaves out the program's own memory.
+    for flags in ["", "-mmp 0", "--repack 0"] {
+        let command =
+            format!("memory -m small.gguf,large.gguf -c 16 --resident -t 1 {flags} -o json");
+        let ran = sandbox.run(&command).exits(0);
+        let growth =
+            |field| ran.column(field)[1].as_f64().unwrap() - ran.column(field)[0].as_f64().unwrap();
+        let share = growth("required_bytes") / growth("resident_bytes");
+        assert!((0.9..1.1).contains(&share), "{flags}: {}", ran.stdout);
+    }
 }
 
 #[test]

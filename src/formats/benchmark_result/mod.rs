@@ -17,3 +17,6 @@ const SETTINGS: [(&str, &str); 8] = [
     ("gpu_layers", "n_gpu_layers"),
     ("device", "devices"),
 ];
+
+/// Our error message for a result with fewer runs than were planned.
+const INTERRUPTED: &str = "it was interrupted";

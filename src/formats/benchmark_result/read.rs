@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::summaries::{self, places};
-use super::{SETTINGS, VERSION};
+use super::{INTERRUPTED, SETTINGS, VERSION};
 use crate::formats::audit::Audit;
 use crate::formats::document::{Document, Outcome};
 use crate::formats::entry::{Entry, Figure};
@@ -78,6 +78,8 @@ pub(in crate::formats) fn object(object: &Fields, document: &mut Document) -> Ou
             .map(|mib| Bytes((mib * Bytes::MIB) as u64)),
         samples: Some(completed as u64),
         synthetic: configuration["synthetic_model"] == true,
+        layer_cut: configuration["layer_cut"].as_str().map(str::to_owned),
+        interrupted: result["outcome"]["error_message"] == INTERRUPTED,
         error: (completed == 0).then(|| failure.unwrap_or("no run was completed").to_owned()),
         remark: failure.filter(|_| completed > 0).map(|status| format!("it ended as {status}")),
         ..Entry::default()

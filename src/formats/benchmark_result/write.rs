@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::summaries::{self, places};
-use super::{SETTINGS, VERSION};
+use super::{INTERRUPTED, SETTINGS, VERSION};
 use crate::formats::audit::rounded;
 use crate::formats::export::{Export, series_of, slug};
 use crate::formats::{Fields, fields, llama_bench};
@@ -135,6 +135,7 @@ fn configuration(record: &Record, series: &Series, row: &Row) -> Value {
         "llm_dyno_speculate": mode,
         "workload": series.workload,
         "synthetic_model": record.models[row.model].facts.synthetic,
+        "layer_cut": record.models[row.model].facts.cut_text(),
     }))));
     all.into()
 }
@@ -193,8 +194,8 @@ fn result(record: &Record, series: &Series, row: &Row, export: &mut Export) -> R
     });
     let summary = rounded(summaries::measured(&runs, &methodology), "", |_| 3);
     let failure = series.runs.iter().find_map(|run| run.row(record).error());
-    let failure = failure
-        .or((summary["all_expected_runs_completed"] != true).then_some("it was interrupted"));
+    let failure =
+        failure.or((summary["all_expected_runs_completed"] != true).then_some(INTERRUPTED));
     let (configuration, name) = (configuration(record, series, row), model.short_name());
     let backend =
         llama_bench::row_fields(record, row)["backends"].as_str().unwrap_or("unknown").to_owned();
@@ -207,7 +208,7 @@ fn result(record: &Record, series: &Series, row: &Row, export: &mut Export) -> R
     let manifest = json!({
         "repository": repository, "repository_commit": revision, "filename": name,
         "relative_local_path": format!("models/{name}"), "sha256": model.sha256, "size_bytes": size,
-        "synthetic": model.facts.synthetic,
+        "synthetic": model.facts.synthetic, "layer_cut": model.facts.cut_text(),
         "notes": ["The hash and size are of the file that ran, which llm-dyno may have converted from this repository's."],
     });
     let suite = json!({

@@ -78,7 +78,7 @@ fn identity(record: &Record, row: &Row) -> Value {
         "gpu_info": effective.map(|effective| Vec::from_iter(effective.gpus().filter_map(|gpu| gpu.description.as_deref())).join(", ")),
         "backends": effective.map(backends),
         "model_filename": model.name,
-        "model_type": if facts.synthetic { description + " (synthetic)" } else { description },
+        "model_type": facts.marked(&description),
         "model_size": facts.weight_bytes(),
         "model_n_params": facts.n_params,
     })
@@ -163,7 +163,7 @@ fn additions(record: &Record, row: &Row) -> Value {
     let memory = row.memory.as_ref().filter(|_| row.error().is_none());
     json!({
         "engine": row.settings.engine,
-        "status": if row.error().is_some() { "failed" } else { "ok" },
+        "status": row.status.word(),
         "error": row.error(),
         "ts_ci_low": low,
         "ts_ci_high": high,

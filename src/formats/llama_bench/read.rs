@@ -6,7 +6,7 @@ use crate::formats::audit::Places;
 use crate::formats::document::{Document, Outcome};
 use crate::formats::entry::{Entry, Figure, Setup};
 use crate::formats::{Fields, count, number, setup_of};
-use crate::record::Test;
+use crate::record::{Status, Test};
 use crate::stats::{self, Margin};
 use crate::units::Tokens;
 
@@ -71,8 +71,15 @@ pub(in crate::formats) fn entry(row: &Fields) -> Result<(Entry, Setup), String> 
     let stated = number(row, "ts_ci_high")
         .zip(number(row, "ts_ci_low"))
         .map(|(high, low)| Margin((high / low).ln() / 2.0));
-    let margin = stated.filter(|it| it.0.is_finite()).or_else(|| Figure::of(&rates)?.margin);
-    let figure = mean.map(|mean| Figure { mean, margin });
+    let (stated, sampled) = (stated.filter(|it| it.0.is_finite()), Figure::of(&rates));
+    let margin = stated.or_else(|| sampled?.margin);
+    // CSV and Markdown do not say how many passes gave their deviation, and two is the fewest.
+    let from_deviation = || stats::relative_error(mean?, number(row, "stddev_ts")?, 2);
+    let noise = sampled
+        .and_then(|it| it.noise)
+        .or_else(from_deviation)
+        .or(stated.map(Margin::relative_error));
+    let figure = mean.map(|mean| Figure { mean, margin, noise });
     let (has_prompt, generates) = (test.n_prompt > Tokens::ZERO, test.n_gen > Tokens::ZERO);
     let phase =
         |is_alone: bool, key| if is_alone { figure } else { number(row, key).map(Figure::stated) };
@@ -81,6 +88,8 @@ pub(in crate::formats) fn entry(row: &Fields) -> Result<(Entry, Setup), String> 
     let mut setup = setup_of(row);
     setup.entry("engine").or_insert_with(|| "llama".into());
     add_model(&mut setup, row);
+    let name = text("model_type").unwrap_or_default();
+    let synthetic_mark = name.strip_suffix(')').and_then(|it| it.rsplit_once("(synthetic"));
     let entry = Entry {
         format: FORMAT,
         model: text("model_type").map(str::to_owned),
@@ -93,7 +102,9 @@ pub(in crate::formats) fn entry(row: &Fields) -> Result<(Entry, Setup), String> 
         combined: figure.filter(|_| has_prompt && generates),
         decode_tok_s_per_stream: decode.map(|rate| rate.mean / streams as f64),
         samples: (!rates.is_empty()).then_some(rates.len() as u64),
-        synthetic: text("model_type").is_some_and(|it| it.ends_with("(synthetic)")),
+        synthetic: synthetic_mark.is_some(),
+        layer_cut: synthetic_mark.and_then(|(_, rest)| rest.strip_prefix(", ")).map(str::to_owned),
+        interrupted: text("status") == Some(Status::INTERRUPTED),
         fast_fill: text("fill") == Some("fast"),
         error: error.map(str::to_owned),
         remark: text("concerns").map(|it| format!("doubts: {it}")),
@@ -223,11 +234,13 @@ pub(in crate::formats) fn table_row(cells: Fields) -> Result<(Entry, Setup), Str
     // A wrong code page spells ± in many ways.
     let rate = text("t/s").split(' ').next().unwrap_or_default();
     let outcome = if rate == "failed" { ("status", rate) } else { ("avg_ts", rate) };
+    let deviation = text("t/s").rsplit_once(' ').map(|(_, deviation)| ("stddev_ts", deviation));
     let engine =
         text("engine").split(' ').next().filter(|it| !it.is_empty()).map(|it| ("engine", it));
     let own = Vec::from_iter(
         [outcome]
             .into_iter()
+            .chain(deviation)
             .chain(engine)
             .map(|(key, value)| (key.to_owned(), Value::from(value))),
     );

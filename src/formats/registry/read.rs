@@ -59,6 +59,7 @@ fn entry(row: &Fields, metrics: &Fields, recipe: &str) -> Result<Entry, String> 
         memory_bytes: memory.filter(|_| !is_sweep_peak).map(|bytes| Bytes(bytes.round() as u64)),
         samples: count(row, "samples"),
         synthetic: row.get("synthetic") == Some(&Value::Bool(true)),
+        layer_cut: row.get("layer_cut").and_then(Value::as_str).map(str::to_owned),
         fast_fill: row.get("fill").is_some_and(|fill| fill == "fast"),
         remark: is_inflated
             .then(|| "its prefill rate had the help of a prompt cache, and is left out".into())

@@ -30,6 +30,7 @@ fn row(entry: &Entry) -> Value {
         "tok_s_interval_95": interval,
         "prompt_cache_hit_tokens": entry.cached_tokens.unwrap_or(0),
         "synthetic": entry.synthetic,
+        "layer_cut": entry.layer_cut,
         "fill": if entry.fast_fill { "fast" } else { "computed" },
         "remark": entry.remark,
     });
@@ -100,7 +101,13 @@ fn metrics(record: &Record, entries: &[&Entry], setup: &Setup) -> Value {
 
 pub(in crate::formats) fn write(record: &Record, export: &mut Export) -> Result<(), String> {
     let mut all = own::entries(record)?;
-    all.retain(|(entry, _)| entry.error.is_none());
+    if all.iter().any(|(entry, _)| entry.interrupted) {
+        export.note("interrupted rows are left out, since a sweep's metrics could not mark them");
+    }
+    // A candidate that `tune` dropped in screening has a test and no rate.
+    all.retain(|(entry, _)| {
+        entry.error.is_none() && !entry.interrupted && (entry.has_rate() || entry.test.is_none())
+    });
     let mut groups: Vec<(&Setup, Vec<&Entry>)> = Vec::new();
     for (entry, setup) in &all {
         match groups.iter_mut().find(|(known, _)| *known == setup) {
@@ -110,7 +117,7 @@ pub(in crate::formats) fn write(record: &Record, export: &mut Export) -> Result<
     }
     if groups.is_empty() {
         return Err(
-            "it has no row with a result; `llm-dyno bench --preset registry` measures a sweep"
+            "it has no finished row with a result; `llm-dyno bench --preset registry` measures a sweep"
                 .into(),
         );
     }
@@ -119,8 +126,9 @@ pub(in crate::formats) fn write(record: &Record, export: &mut Export) -> Result<
         let hardware =
             if part("gpu_info").is_empty() { part("cpu_info") } else { part("gpu_info") };
         let mark = if entries[0].synthetic { "synthetic" } else { "" };
+        let cut = entries[0].layer_cut.as_deref().unwrap_or_default();
         let recipe = slug(
-            &[entries[0].model.as_deref().unwrap_or_default(), mark, hardware, part("engine")]
+            &[entries[0].model.as_deref().unwrap_or_default(), mark, cut, hardware, part("engine")]
                 .join(" "),
         );
         let id = format!(

@@ -11,7 +11,7 @@ use half::{bf16, f16};
 
 use super::Config;
 use super::blueprint::{Blueprint, Part, Role};
-use super::local::{HEAD, Place, SYNTHETIC, StoredTensor};
+use super::local::{CUT_KEYS, HEAD, Place, SYNTHETIC, StoredTensor};
 use super::{ModelFiles, Quant};
 use crate::error::{Error, Result};
 use crate::files;
@@ -76,9 +76,20 @@ fn metadata(
         metadata.push(("general.name".into(), Value::Text("phi3".into())));
     }
     if config.flag(SYNTHETIC) {
-        metadata.push((SYNTHETIC.into(), Value::Bool(true)));
+        metadata.extend(synthetic_marks(config));
     }
     Ok(metadata)
+}
+
+/// The keys by which a synthetic model's config marks it, as GGUF metadata.
+pub(super) fn synthetic_marks(config: &Config) -> Vec<(String, Value)> {
+    let mut marks = vec![(SYNTHETIC.to_owned(), Value::Bool(true))];
+    for key in CUT_KEYS {
+        if let Ok(count) = config.size(key) {
+            marks.push((key.to_owned(), Value::U32(count)));
+        }
+    }
+    marks
 }
 
 impl ModelFiles {

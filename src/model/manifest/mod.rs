@@ -18,7 +18,7 @@ use super::{ModelFiles, Output, Quant, QuantizeOptions, hash, local};
 use crate::error::{Error, IoContext, Result};
 use crate::files;
 use crate::progress::Progress;
-use crate::record::{Format, Origin};
+use crate::record::{Format, LayerCut, Origin};
 use crate::units::{Bytes, Sha256};
 
 const FORMAT: &str = "llm-dyno-manifest";
@@ -89,6 +89,9 @@ pub enum Lineage {
         quant: Quant,
         format: Format,
         layers: Option<u32>,
+        /// Set if those are fewer than the real model's.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cut: Option<LayerCut>,
         seed: u64,
     },
 }

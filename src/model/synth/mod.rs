@@ -1,5 +1,6 @@
 //! Models with a real one's shapes and types, and random weights.
 
+pub(super) mod cut;
 #[cfg(test)]
 mod damage;
 mod tokenizer;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::blueprint::{Blueprint, CONVERTIBLE, Part, Role};
+use super::convert::synthetic_marks;
 use super::convert::vocabulary::Tokenizer;
 use super::local::{CONFIG, SINGLE_FILE, SYNTHETIC, TOKENIZER, TOKENIZER_CONFIG};
 use super::manifest::Lineage;
@@ -35,6 +37,7 @@ pub struct Synthetic {
     pub quant: Quant,
     /// Safetensors make a folder, and take F32, F16 or BF16.
     pub format: Format,
+    /// Keeps only this many. The file is then marked as a cut.
     pub layers: Option<u32>,
     pub seed: u64,
 }
@@ -46,7 +49,7 @@ pub fn synthesize(request: &Synthetic, output: &Output, progress: Progress) -> R
     if let Some(layers) = layers {
         // A family that we lack is the first thing to say.
         Blueprint::of(&config)?;
-        config.shorten(layers)?;
+        cut::shorten(&mut config, layers)?;
     }
     config.set(SYNTHETIC, true);
     config.set("quantization_config", ());
@@ -62,8 +65,15 @@ pub fn synthesize(request: &Synthetic, output: &Output, progress: Progress) -> R
     }
 
     let config_sha256 = hash::of_file(&request.config, &indicatif::ProgressBar::hidden())?;
-    let lineage =
-        Lineage::Synth { tool: tool_version(), config_sha256, quant, format, layers, seed };
+    let lineage = Lineage::Synth {
+        tool: tool_version(),
+        config_sha256,
+        quant,
+        format,
+        layers,
+        cut: cut::of_config(&config),
+        seed,
+    };
     let mut writer = Writer {
         config,
         weights: RandomWeights::new(seed, blueprint.shape.layers),
@@ -138,8 +148,12 @@ impl Writer {
         let tokenizer =
             Tokenizer { path: path.to_owned(), definition, settings: tokenizer::settings() };
         let mut metadata = self.blueprint.metadata(self.quant);
-        metadata.push(("general.name".into(), Value::Text("synthetic (random weights)".into())));
-        metadata.push((SYNTHETIC.into(), Value::Bool(true)));
+        let name = match cut::of_config(&self.config) {
+            Some(cut) => format!("synthetic (random weights, {cut})"),
+            None => "synthetic (random weights)".to_owned(),
+        };
+        metadata.push(("general.name".into(), Value::Text(name)));
+        metadata.extend(synthetic_marks(&self.config));
         metadata.extend(tokenizer.metadata(&self.config, size)?);
         let tensors = self.typed_tensors()?;
         let header = Header::new(&metadata, &tensors)?;

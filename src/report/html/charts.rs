@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::formats::Document;
 use crate::formats::entry::Entry;
-use crate::record::{Activity, Breakdown, Facet, Phase, Reading, Record};
+use crate::record::{Activity, Breakdown, Facet, Phase, Reading, Record, Status};
 use crate::report::compare::Finding;
 use crate::report::{model_label, profile, show};
 use crate::units::{Bytes, Nanos};
@@ -106,9 +106,17 @@ pub fn named(documents: &[Document]) -> Vec<(String, &Entry)> {
             .iter()
             .filter_map(|(key, heading)| Some(format!("{heading} {}", entry.setup.get(key)?)));
         let model = entry.model.as_deref().unwrap_or(entry.format);
-        let mark =
-            (entry.synthetic && !model.contains("synthetic")).then(|| "synthetic".to_owned());
-        Vec::from_iter([model.to_owned()].into_iter().chain(mark).chain(settings)).join(", ")
+        let mut parts = vec![model.to_owned()];
+        if entry.synthetic && !model.contains("synthetic") {
+            parts.push("synthetic".to_owned());
+        }
+        parts.extend(entry.layer_cut.clone().filter(|cut| !model.contains(cut)));
+        parts.extend(settings);
+        // A bar shows only its name, and a line must not run on through an unfinished point.
+        if entry.interrupted {
+            parts.push(Status::INTERRUPTED.to_owned());
+        }
+        parts.join(", ")
     };
     entries.into_iter().map(|entry| (name(entry), entry)).collect()
 }
@@ -279,7 +287,7 @@ fn kernels(label: &str, breakdown: &Breakdown) -> Vec<Chart> {
 
 fn comparison(record: &Record, findings: &[Finding]) -> Vec<Chart> {
     let verdicts = findings.iter().take(MOST_BARS).filter_map(|finding| {
-        let label = format!("{}: {}", finding.label, finding.verdict);
+        let label = format!("{}: {}", finding.label, finding.verdict_text());
         finding
             .ratio
             .map(|ratio| Point { interval: ratio.interval, ..point(ratio.value, 0.0, label) })

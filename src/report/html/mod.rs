@@ -29,11 +29,12 @@ fn headline(
     let (rate, name, entry) = all.iter().max_by(|a, b| a.0.mean.total_cmp(&b.0.mean))?;
     let streams =
         entry.concurrency.filter(|&count| count > 1).map(|count| format!("{count} streams"));
+    let marks = entry.marks().into_iter().filter(|mark| !name.contains(mark));
     Some(json!({
         "title": if all.len() > 1 { format!("Fastest {title}") } else { title.to_owned() },
         "rate": Rate(rate.mean).to_string(),
         "interval": rate.interval().map(|(low, high)| format!("{} to {}", Rate(low), Rate(high))),
-        "what": Vec::from_iter([name.to_string(), entry.work()].into_iter().chain(streams).chain(entry.marks())).join(" · "),
+        "what": Vec::from_iter([name.to_string(), entry.work()].into_iter().chain(streams).chain(marks)).join(" · "),
     }))
 }
 
@@ -43,7 +44,9 @@ fn findings(record: &Record, compared: &Findings) -> Vec<String> {
         let range = super::interval(ratio).map(|range| format!(" ({range})")).unwrap_or_default();
         Some(format!(
             "{}: {}, at {:.3} times the baseline's rate{range}.",
-            finding.label, finding.verdict, ratio.value
+            finding.label,
+            finding.verdict_text(),
+            ratio.value
         ))
     });
     let profiles = profile::breakdowns(record);
@@ -84,11 +87,12 @@ fn setup(document: &Document) -> serde_json::Value {
             .iter()
             .map(|it| ("engine", format!("{}: {}", it.version, it.instructions.join(" ")))),
     );
-    facts.extend(
-        record.models.iter().map(|it| {
-            ("model", format!("{}, {}, sha256 {}", it.name, it.facts.types(), it.sha256))
-        }),
-    );
+    facts.extend(record.models.iter().map(|it| {
+        (
+            "model",
+            format!("{}, {}, sha256 {}", it.facts.marked(&it.name), it.facts.types(), it.sha256),
+        )
+    }));
     facts.extend(
         machine.environment.iter().map(|(name, value)| ("variable", format!("{name}={value}"))),
     );
