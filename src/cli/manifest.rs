@@ -38,7 +38,7 @@ impl Manifest {
         for source in self.models.sources(None)? {
             match source {
                 Source::Path(path) => self.paths.push(path),
-                other => self.paths.extend(store.get(&other)?.files.all()),
+                other => self.paths.extend(store.files_of(&other)?),
             }
         }
         ensure!(!self.paths.is_empty(), "name a file, a folder or a model");

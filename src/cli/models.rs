@@ -26,7 +26,7 @@ pub struct ModelFlags {
 
 #[derive(clap::Args)]
 pub struct HubFlags {
-    /// For gated models [default: HF_TOKEN, or the hub's stored token]
+    /// For gated models [default: HF_TOKEN or the hub's stored token, but not for MODEL_ENDPOINT]
     #[arg(long, value_name = "TOKEN")]
     hf_token: Option<String>,
     /// Use only what the cache holds, as HF_HUB_OFFLINE=1 does

@@ -6,7 +6,7 @@ use super::Outcome;
 use super::models::{Force, ModelFlags};
 use super::output::Style;
 use crate::model::{self, Quant, QuantizeOptions, Recipe};
-use crate::record::default_threads;
+use crate::record::{EngineKind, default_threads};
 
 /// Make a GGUF of another type, from a GGUF or safetensors
 #[derive(clap::Args)]
@@ -67,7 +67,7 @@ impl Quantize {
         let recipe =
             Recipe { options, imatrix, threads: self.threads.unwrap_or_else(default_threads) };
         let store = self.models.hub.store();
-        let source = store.get(&self.models.one_source()?)?;
+        let source = store.get_for(&self.models.one_source()?, &[EngineKind::Llama])?;
         self.style.print_made(&model::quantize(
             &source.files,
             &recipe,

@@ -24,7 +24,7 @@ const CLOCK_STEP: Duration = Duration::from_secs(2);
 /// Enough where both times are from one clock that counts parts of a second.
 const FINE_STEP: Duration = Duration::from_millis(50);
 
-pub(super) fn absorb(
+pub(super) fn update(
     digest: &mut impl Digest,
     source: impl Read,
     bar: &ProgressBar,
@@ -47,7 +47,7 @@ pub(super) fn of_range(path: &Path, range: Range<u64>, bar: &ProgressBar) -> Res
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(range.start))?;
         let mut digest = sha2::Sha256::new();
-        absorb(&mut digest, file.take(range.end - range.start), bar)?;
+        update(&mut digest, file.take(range.end - range.start), bar)?;
         Ok(Sha256(digest.finalize().into()))
     };
     read().cannot("read", path)

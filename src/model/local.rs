@@ -70,6 +70,28 @@ fn text_name(stored: &str) -> Option<String> {
     None
 }
 
+/// Takes items by their tensors' stored names, and keeps the language model's, by their text names.
+pub(super) fn by_text_name<T>(stored: Vec<(String, T)>) -> BTreeMap<String, T> {
+    let is_multimodal = stored.iter().any(|(name, _)| text_name(name).is_some());
+    let mut by_name = BTreeMap::new();
+    for (stored_name, item) in stored {
+        let name = match text_name(&stored_name) {
+            Some(name) => name,
+            // In the newer layout, the head lies outside the language model.
+            None if !is_multimodal || stored_name == HEAD => stored_name,
+            None => continue,
+        };
+        by_name.insert(name, item);
+    }
+    by_name
+}
+
+/// model.safetensors.index.json, which gives each tensor's shard.
+#[derive(Deserialize)]
+pub(super) struct ShardIndex {
+    pub weight_map: BTreeMap<String, PathBuf>,
+}
+
 /// The names of all shards, given that of one: `x-00002-of-00003.gguf`. Some sets have a shard 0 too.
 pub(super) fn shard_names(name: &str, exists: impl Fn(&str) -> bool) -> Option<Vec<String>> {
     let (stem, extension) = name.rsplit_once('.')?;
@@ -166,15 +188,11 @@ impl ModelFiles {
     }
 
     fn in_folder(folder: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, PathBuf>,
-        }
         if folder.join(SINGLE_FILE).exists() {
             return Self::find(&folder.join(SINGLE_FILE));
         }
         if folder.join(SHARD_INDEX).exists() {
-            let index: Index = files::read_json(&folder.join(SHARD_INDEX))?;
+            let index: ShardIndex = files::read_json(&folder.join(SHARD_INDEX))?;
             let shards: BTreeSet<_> =
                 index.weight_map.values().map(|name| folder.join(name)).collect();
             if !shards.is_empty() {
@@ -251,20 +269,11 @@ impl ModelFiles {
     pub(super) fn text_tensors(&self) -> Result<BTreeMap<String, Place>> {
         let mut places = Vec::new();
         for (shard, path) in self.weights.iter().enumerate() {
-            places.extend(tensors_in(path)?.into_iter().map(|tensor| (shard, tensor)));
+            for tensor in tensors_in(path)? {
+                places.push((tensor.name.clone(), (shard, tensor)));
+            }
         }
-        let is_multimodal = places.iter().any(|(_, tensor)| text_name(&tensor.name).is_some());
-        let mut by_name = BTreeMap::new();
-        for (shard, tensor) in places {
-            let name = match text_name(&tensor.name) {
-                Some(name) => name,
-                // In the newer layout, the head lies outside the language model.
-                None if !is_multimodal || tensor.name == HEAD => tensor.name.clone(),
-                None => continue,
-            };
-            by_name.insert(name, (shard, tensor));
-        }
-        Ok(by_name)
+        Ok(by_text_name(places))
     }
 
     /// Checks the safetensors against the config, and gives the stored name for each text name.

@@ -11,6 +11,7 @@ pub mod manifest;
 mod matrices;
 mod ollama;
 mod output;
+mod purpose;
 mod quantize;
 mod store;
 mod synth;

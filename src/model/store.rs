@@ -5,18 +5,26 @@ use std::str::FromStr;
 
 use super::hub::{Hub, cache};
 use super::local::CONFIG;
-use super::manifest::{Detail, Manifest};
+use super::manifest::{Detail, FileSet, Manifest};
+use super::purpose::Purpose;
 use super::{
     HubAccess, HubModel, Made, Model, ModelFiles, Output, Quant, Recipe, ollama, quantize,
 };
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::progress::Progress;
-use crate::record::{EngineKind, Format, ModelInfo};
+use crate::record::{EngineKind, Format, ModelInfo, Origin};
 use crate::units::Sha256;
 
 const DEFAULT_MANIFEST: &str = include_str!("../../models/SmolLM2-135M-Instruct.json");
 const DEFAULT_QUANT: &str = "Q4_0";
+
+fn default_model() -> (Origin, FileSet) {
+    let manifest: Manifest =
+        serde_json::from_str(DEFAULT_MANIFEST).expect("the pinned manifest is valid");
+    let origin = manifest.contents.origin.clone().expect("the pinned manifest has an origin");
+    (origin, manifest.contents)
+}
 
 /// Where a model comes from. It parses from what `-m` takes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,6 +40,17 @@ pub enum Source {
 }
 
 impl Source {
+    /// The model's name in records.
+    fn name(&self) -> String {
+        match self {
+            Self::Default => format!("hf:{}:{DEFAULT_QUANT}", default_model().0.repository),
+            Self::Path(path) => path.display().to_string(),
+            Self::Ollama(name) => format!("ollama:{name}"),
+            Self::Hub(model) => format!("hf:{model}"),
+        }
+    }
+
+    /// The quant that the name asks for.
     fn quant(&self) -> Option<&str> {
         match self {
             Self::Default => Some(DEFAULT_QUANT),
@@ -65,40 +84,66 @@ pub struct Store {
 impl Store {
     /// Finds, checks and hashes a model. An untouched file is hashed only once.
     pub fn get(&self, source: &Source) -> Result<Model> {
-        let (name, path) = self.locate(source, true)?;
-        let model = self.open(name, &path)?;
-        if let Source::Ollama(name) = source
-            && model.info.sha256 != ollama::find(name)?.1
-        {
-            return Err(Error::bad_file(
-                &path,
-                "the blob does not have the hash in its name; pull the model again",
-            ));
+        self.get_for(source, &[])
+    }
+
+    /// As [`Self::get`], for a model that will run on these engines. If llama.cpp is among them,
+    /// safetensors that cannot be converted are refused before their weights are downloaded.
+    pub fn get_for(&self, source: &Source, engines: &[EngineKind]) -> Result<Model> {
+        let needs_gguf = engines.contains(&EngineKind::Llama);
+        let model = self.open(source, if needs_gguf { Purpose::Convert } else { Purpose::Run })?;
+        if model.files.format == Format::Gguf {
+            ollama::refuse_ollama_only(model.files.path(), &model.info.facts.architecture)?;
         }
         self.quantize_as_named(model, source)
     }
 
-    /// The model's name in records, and its first file, which may have to be downloaded.
-    fn locate(&self, source: &Source, only_runnable: bool) -> Result<(String, PathBuf)> {
-        let mut hub = Hub::new(&self.hub, self.progress);
-        hub.only_runnable = only_runnable;
-        Ok(match source {
-            Source::Path(path) => (path.display().to_string(), path.clone()),
-            Source::Ollama(name) => (format!("ollama:{name}"), ollama::find(name)?.0),
-            Source::Hub(wanted) => (format!("hf:{wanted}"), hub.pull(wanted)?),
-            Source::Default => {
-                let pinned = serde_json::from_str::<Manifest>(DEFAULT_MANIFEST)
-                    .expect("the pinned manifest is valid")
-                    .contents;
-                let origin = pinned.origin.as_ref().expect("the pinned manifest has an origin");
-                (
-                    format!("hf:{}:{DEFAULT_QUANT}", origin.repository),
-                    hub.pull_pinned(origin, &pinned)?,
-                )
-            }
-        })
+    /// All files of a model, whether or not an engine can run it.
+    pub(crate) fn files_of(&self, source: &Source) -> Result<Vec<PathBuf>> {
+        let model = self.open(source, Purpose::Keep)?;
+        Ok(self.quantize_as_named(model, source)?.files.all())
     }
 
+    /// The model as it is stored, before any quant is made from it.
+    fn open(&self, source: &Source, purpose: Purpose) -> Result<Model> {
+        if let Source::Ollama(name) = source {
+            let weights = ollama::find(name, self.progress)?;
+            let model = self.identify(source, weights.files.clone());
+            let model = model.map_err(|error| weights.explain(error, self.progress))?;
+            weights.require_hash(model.info.sha256)?;
+            return Ok(model);
+        }
+        let path = self.locate(source, purpose)?;
+        self.identify(source, ModelFiles::find(&path)?)
+    }
+
+    fn identify(&self, source: &Source, files: ModelFiles) -> Result<Model> {
+        let origin = cache::recognize(files.path()).map(|(origin, _)| origin);
+        Model::identify(source.name(), files, origin, self.progress)
+    }
+
+    /// The model's first file, which may have to be downloaded.
+    fn locate(&self, source: &Source, purpose: Purpose) -> Result<PathBuf> {
+        let hub = match source.quant() {
+            Some(quant) => self.hub_for(Purpose::Quantize(quant.to_owned())),
+            None => self.hub_for(purpose),
+        };
+        match source {
+            Source::Path(path) => Ok(path.clone()),
+            Source::Ollama(name) => Ok(ollama::find(name, self.progress)?.files.path().to_owned()),
+            Source::Hub(model) => hub.pull(model),
+            Source::Default => {
+                let (origin, pinned) = default_model();
+                hub.pull_pinned(&origin, &pinned)
+            }
+        }
+    }
+
+    fn hub_for(&self, purpose: Purpose) -> Hub<'_> {
+        Hub { access: &self.hub, progress: self.progress, purpose }
+    }
+
+    /// Makes the quant that the source names, unless the repository had it ready as a GGUF.
     fn quantize_as_named(&self, model: Model, source: &Source) -> Result<Model> {
         match source.quant() {
             Some(quant) if model.files.format == Format::Safetensors => {
@@ -118,14 +163,16 @@ impl Store {
 
     /// Gets the very bytes that a record describes, by the name that it has for them.
     pub(crate) fn get_again(&self, info: &ModelInfo) -> Result<Model> {
-        let source = match (info.name.parse()?, info.name.strip_prefix("~/"), dirs::home_dir()) {
-            (Source::Hub(model), ..) => Source::Hub(HubModel {
-                revision: info.origin.clone().map(|origin| origin.revision),
-                ..model
-            }),
-            (_, Some(below), Some(home)) => Source::Path(home.join(below)),
-            (source, ..) => source,
-        };
+        let mut source: Source = info.name.parse()?;
+        if let Source::Hub(model) = &mut source {
+            model.revision = info.origin.clone().map(|origin| origin.revision);
+        }
+        // A record has `~` in place of the home folder, so that it holds no user name.
+        if let Some(below_home) = info.name.strip_prefix("~/")
+            && let Some(home) = dirs::home_dir()
+        {
+            source = Source::Path(home.join(below_home));
+        }
         let mut model = self.get(&source)?;
         if model.info.facts.format != info.facts.format {
             model = self.for_engine(&model, EngineKind::Llama)?;
@@ -141,21 +188,21 @@ impl Store {
 
     /// Gets a model, and writes a manifest of what was downloaded, by default into the cache.
     pub fn pull(&self, source: &Source, manifest: Option<Output>) -> Result<Made> {
-        let (name, mut path) = self.locate(source, source.quant().is_some())?;
-        let paths = ModelFiles::find(&path)?.all();
+        let mut path = self.locate(source, Purpose::Keep)?;
+        let files = match source {
+            // The names of Ollama's blobs do not lead from one shard to the others.
+            Source::Ollama(name) => ollama::find(name, Progress::Hidden)?.files,
+            _ => ModelFiles::find(&path)?,
+        };
+        let paths = files.all();
         if source.quant().is_some() {
-            path = self.quantize_as_named(self.open(name, &path)?, source)?.files.path().to_owned();
+            let model = self.quantize_as_named(self.identify(source, files)?, source)?;
+            path = model.files.path().to_owned();
         }
-        let output = manifest.unwrap_or_else(|| {
-            let key = Sha256::of(paths[0].as_os_str().as_encoded_bytes()).short();
-            let name = format!("{}-{key}.json", files::name_of(&paths[0]));
-            Output {
-                path: files::cache_folder().join("manifests").join(name),
-                existing: Existing::Replace,
-            }
-        });
+        let output = manifest.unwrap_or_else(|| manifest_in_cache(&paths[0]));
         let manifest = Manifest::of(&paths, Some(&output), Detail::Remembered, self.progress)?;
-        if Manifest::read(&output.path).ok().as_ref() != Some(&manifest) {
+        let is_already_written = Manifest::read(&output.path).is_ok_and(|found| found == manifest);
+        if !is_already_written {
             files::write_json(&output.path, &manifest, output.existing)?;
         }
         Ok(Made { path, manifest_path: output.path, manifest })
@@ -164,32 +211,36 @@ impl Store {
     /// The config.json of a file, a folder or a hub repository.
     pub fn config(&self, name: &str) -> Result<PathBuf> {
         let path = Path::new(name);
+        if path.is_dir() {
+            return Ok(path.join(CONFIG));
+        }
+        let is_local = path.exists() || name.ends_with(".json");
         match name.strip_prefix("hf:").unwrap_or(name).parse::<HubModel>() {
-            _ if path.is_dir() => Ok(path.join(CONFIG)),
-            Ok(model) if !path.exists() && !name.ends_with(".json") => {
-                Hub::new(&self.hub, self.progress).pull_config(&model)
-            }
+            Ok(model) if !is_local => self.hub_for(Purpose::Keep).pull_config(&model),
             _ => Ok(path.to_owned()),
         }
     }
 
-    fn open(&self, name: String, path: &Path) -> Result<Model> {
-        let files = ModelFiles::find(path)?;
-        let origin = cache::recognize(files.path()).map(|(origin, _)| origin);
-        Model::identify(name, files, origin, self.progress)
-    }
-
-    /// A GGUF in our cache, named by everything that decides its bytes.
+    /// Converts and quantizes into our cache. The file's name is a hash of everything that decides
+    /// its bytes, so a later run finds it and does not make it again.
     fn derive(&self, source: Model, quant: Quant) -> Result<Model> {
-        let (recipe, folder) = (Recipe::from(quant), files::cache_folder().join("models"));
+        let recipe = Recipe::from(quant);
+        let folder = files::cache_folder().join("models");
         let key = recipe.lineage(&source.files, &folder, self.progress)?.key();
         let output = Output {
             path: folder.join(format!("{}-{quant}.gguf", key.short())),
             existing: Existing::Replace,
         };
-        let files =
-            ModelFiles::find(&quantize(&source.files, &recipe, &output, self.progress)?.path)?;
+        let made = quantize(&source.files, &recipe, &output, self.progress)?;
+        let files = ModelFiles::find(&made.path)?;
         let model = Model::identify(source.info.name, files, source.info.origin, self.progress)?;
         Ok(Model { given: source.given, ..model })
     }
+}
+
+/// Where `pull` writes the manifest of `weights` if no place is named.
+fn manifest_in_cache(weights: &Path) -> Output {
+    let key = Sha256::of(weights.as_os_str().as_encoded_bytes()).short();
+    let name = format!("{}-{key}.json", files::name_of(weights));
+    Output { path: files::cache_folder().join("manifests").join(name), existing: Existing::Replace }
 }

@@ -98,6 +98,10 @@ impl Header {
         }
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.find(key).is_some()
+    }
+
     pub fn text(&self, key: &str) -> Option<String> {
         let (index, kind) = self.find(key)?;
         // SAFETY: the type is checked.

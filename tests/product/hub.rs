@@ -1,40 +1,14 @@
 //! `pull` and `-hf`, against a stand-in.
 
-use crate::stand_in::{COMMIT, StandIn, Trouble};
-use crate::support::{Ran, Sandbox, split_gguf};
-
-const TOKEN: &str = "hf_topsecret";
-const WEIGHTS: &str = "m-Q4_K_M.gguf";
-
-pub fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
-    let files = sandbox.files(folder).into_iter().map(|path| {
-        (path.file_name().unwrap().display().to_string(), std::fs::read(path).unwrap())
-    });
-    let hub = StandIn::serving(files.collect());
-    let variables = [
-        ("HF_ENDPOINT", hub.address.as_str()),
-        ("HF_HUB_OFFLINE", "0"),
-        ("HF_TOKEN", TOKEN),
-        ("HF_HUB_DOWNLOAD_TIMEOUT", "2"),
-    ];
-    sandbox.variables = variables.map(|(name, value)| (name, value.to_owned())).into();
-    (sandbox, hub)
-}
-
-/// A repository with a whole Q4_K_M and a split Q8_0.
-fn gguf_repository() -> (Sandbox, StandIn) {
-    let sandbox = Sandbox::with_model();
-    sandbox.write(&format!("repo/{WEIGHTS}"), sandbox.read("m.gguf"));
-    split_gguf(&sandbox.path("m.gguf"), &sandbox.path("repo/m-Q8_0"));
-    connect(sandbox, "repo")
-}
+use crate::stand_in::{COMMIT, StandIn, TOKEN, Trouble, WEIGHTS, connect, gguf_repository};
+use crate::support::{Ran, Sandbox};
 
 fn assert_no_token(sandbox: &Sandbox, ran: &Ran) {
-    let stored = sandbox
-        .files("")
-        .into_iter()
-        .map(|path| String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned());
-    assert!(stored.chain([format!("{ran:?}")]).all(|text| !text.contains(TOKEN)));
+    assert!(!format!("{ran:?}").contains(TOKEN));
+    for path in sandbox.files("") {
+        let content = std::fs::read(&path).unwrap();
+        assert!(!String::from_utf8_lossy(&content).contains(TOKEN), "{path:?}");
+    }
 }
 
 fn has_model(sandbox: &Sandbox) -> bool {
@@ -89,7 +63,7 @@ fn safetensors_with_a_quant_are_made_once() {
 
 #[test]
 fn a_refusal_is_explained_and_stores_nothing() {
-    for path in ["/revision/", "/resolve/"] {
+    for path in ["/api/", "/resolve/"] {
         for (code, word) in
             [(401, "token"), (403, "denied"), (404, "no such"), (429, "try again later")]
         {
@@ -111,6 +85,7 @@ fn passing_troubles_are_overcome() {
         &[Trouble::CutBody],
         &[Trouble::CutBody, Trouble::IgnoresRange],
         &[Trouble::WrongBytes],
+        &[Trouble::CutBody, Trouble::InXetStorage],
     ] {
         let (sandbox, hub) = gguf_repository();
         troubles.iter().for_each(|trouble| hub.suffer("/resolve/", trouble.clone(), 1));
@@ -125,11 +100,13 @@ fn passing_troubles_are_overcome() {
 #[test]
 fn lasting_troubles_leave_no_model_and_the_next_pull_succeeds() {
     for (trouble, cause, resumes) in [
-        (Trouble::CutBody, "failed 4 times", true),
-        (Trouble::Stall, "stalled", true),
+        (Trouble::NoBody, "keeps failing", true),
+        (Trouble::Silence, "stalled", true),
+        (Trouble::LoginPage, "login page", true),
         (Trouble::WrongBytes, "expected size and hash", false),
     ] {
         let (sandbox, hub) = gguf_repository();
+        hub.suffer("/resolve/", Trouble::CutBody, 1);
         hub.suffer("/resolve/", trouble, 20);
         sandbox.run("pull o/r").refuses(&[WEIGHTS, cause]);
         assert!(!has_model(&sandbox));

@@ -14,12 +14,15 @@ mod fidelity;
 mod fuzzer;
 mod gate;
 mod hub;
+mod hub_failures;
+mod hub_like_llama_cpp;
 mod interrupted;
 mod making;
 mod memory;
 mod multimodal;
 #[cfg(target_os = "linux")]
 mod nvidia;
+mod ollama;
 mod profile;
 mod ranking;
 mod results;

@@ -106,7 +106,7 @@ fn chat_template_json_is_downloaded_with_its_checkpoint() {
     sandbox.synth("llama", "F16", "m");
     write_template(&sandbox, "tokenizer_config.json", Value::Null);
     write_template(&sandbox, "chat_template.json", "json:{{ messages[0].content }}");
-    let (sandbox, _hub) = crate::hub::connect(sandbox, "m");
+    let (sandbox, _hub) = crate::stand_in::connect(sandbox, "m");
     let ran = sandbox.run("run -hf o/r --prompt hi --dry-run -o json").exits(0);
     assert_eq!(ran.column("text"), ["json:hi"]);
 }

@@ -93,10 +93,12 @@ impl Sandbox {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
         command.args(words.split_whitespace()).current_dir(self.folder.path());
-        for (name, _) in std::env::vars()
-            .filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGINGFACE_"))
-        {
-            command.env_remove(name);
+        let hub_settings =
+            ["HF_", "HUGGINGFACE_", "LLAMA_CACHE", "LLAMA_ARG_OFFLINE", "MODEL_ENDPOINT"];
+        for (name, _) in std::env::vars() {
+            if hub_settings.iter().any(|start| name.starts_with(start)) {
+                command.env_remove(name);
+            }
         }
         command
             .env("DYNO_CACHE", self.path("cache"))

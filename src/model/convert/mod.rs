@@ -1,8 +1,9 @@
 //! Safetensors to GGUF, a few rows at a time.
 
-mod support;
+pub(super) mod support;
 pub(super) mod vocabulary;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -26,14 +27,30 @@ use vocabulary::Tokenizer;
 /// Values converted at once, unless one head is larger.
 const CHUNK: u64 = 1 << 20;
 
+/// Fails unless a checkpoint has every tensor of the blueprint, and none that it would drop.
+pub(super) fn check_names<T>(
+    blueprint: &Blueprint,
+    stored: &BTreeMap<String, T>,
+) -> Result<(), String> {
+    let implied = BTreeSet::from_iter(blueprint.parts.iter().flat_map(|part| &part.source));
+    if let Some(name) = implied.iter().find(|name| !stored.contains_key(name.as_str())) {
+        return Err(format!("the weights lack {name}, which config.json implies"));
+    }
+    // A tied head and rotary tables follow from the rest.
+    let is_redundant = |name: &str| name == HEAD || name.contains("rotary_emb");
+    match stored.keys().find(|name| !implied.contains(name) && !is_redundant(name)) {
+        Some(name) => Err(format!("the weights hold {name}, which config.json does not imply")),
+        None => Ok(()),
+    }
+}
+
 /// Finds each part in the checkpoint, which must hold nothing that the blueprint would drop.
 pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<Option<Place>>> {
     let problem = |problem: String| Error::bad_file(source.path(), problem);
-    let mut stored = source.text_tensors()?;
-    let mut find = |name: &String, part: &Part| {
-        let place = stored.remove(name).ok_or_else(|| {
-            problem(format!("the weights lack {name}, which config.json implies"))
-        })?;
+    let stored = source.text_tensors()?;
+    check_names(blueprint, &stored).map_err(problem)?;
+    let find = |name: &String, part: &Part| {
+        let place = stored[name].clone();
         let StoredTensor { kind, shape, .. } = &place.1;
         if *shape != part.shape {
             return Err(problem(format!(
@@ -49,17 +66,7 @@ pub(super) fn locate(blueprint: &Blueprint, source: &ModelFiles) -> Result<Vec<O
         Ok(place)
     };
     let parts = blueprint.parts.iter();
-    let places = parts
-        .map(|part| part.source.as_ref().map(|name| find(name, part)).transpose())
-        .collect::<Result<_>>()?;
-    // A tied head and rotary tables follow from the rest.
-    let unknown = stored.keys().filter(|name| *name != HEAD && !name.contains("rotary_emb")).min();
-    match unknown {
-        Some(name) => {
-            Err(problem(format!("the weights hold {name}, which config.json does not imply")))
-        }
-        None => Ok(places),
-    }
+    parts.map(|part| part.source.as_ref().map(|name| find(name, part)).transpose()).collect()
 }
 
 fn metadata(

@@ -1,271 +1,197 @@
-//! Requests to the hub, with time limits, retries, and errors that never quote a server or a token.
+//! Single HTTP requests to the hub, each with a time limit.
 
 use std::time::Duration;
 
-use hf_hub::{HFClient, HFError};
-use reqwest::{Response, Url, header};
-use serde::Deserialize;
+use futures::stream::LocalBoxStream;
+use futures::{StreamExt, TryStreamExt};
+use reqwest::header::{self, AsHeaderName};
+use reqwest::{Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 
-use super::{Digest, HubModel, RemoteFile, cache, stays_inside};
+use super::access::{self, Endpoint, HubAccess};
+use super::failure::{Failure, root_cause};
+use super::remote::RemoteFile;
+use super::retry::{self, Retries};
 use crate::error::{Error, Result};
-use crate::files;
+use crate::progress::Progress;
 use crate::record::Origin;
 use crate::units::Bytes;
 
-const ATTEMPTS: u32 = 4;
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const MAX_PAGES: usize = 1000;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Client {
-    pub hub: HFClient,
-    /// For listings: hf-hub's drop the hashes of large files, and send the token to any next page.
+/// The requests are our own and not hf-hub's, because that crate drops the hashes of large files
+/// and the rate limit's reset time, and sends the token to whichever host has a listing's next page.
+pub(super) struct Client {
+    pub endpoint: Endpoint,
     http: reqwest::Client,
-    token: Option<String>,
     runtime: tokio::runtime::Runtime,
-    patience: Duration,
+    /// How long the server may stay silent.
+    timeout: Duration,
+    /// The longest pause before a failed request is tried again.
+    longest_wait: Duration,
+    progress: Progress,
 }
 
-/// Why one attempt failed.
-pub enum Fault {
-    Status {
-        code: u16,
-        retry_after: Option<Duration>,
-    },
-    /// No connection could be made.
-    Unreachable(String),
-    Stalled,
-    /// The answer broke off or made no sense.
-    Broken(String),
-    Local(Error),
+/// One page of an answer in JSON.
+pub(super) struct Page<T> {
+    pub content: T,
+    pub next: Option<Url>,
 }
 
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+/// A file's bytes as they arrive.
+pub(super) struct Transfer {
+    /// Where in the file the first chunk belongs.
+    pub start: Bytes,
+    pub chunks: LocalBoxStream<'static, Result<Vec<u8>, Failure>>,
 }
 
-impl From<reqwest::Error> for Fault {
-    fn from(error: reqwest::Error) -> Self {
-        let kind = if error.is_connect() { Self::Unreachable } else { Self::Broken };
-        kind(root_cause(&error.without_url()))
-    }
+fn header_text(response: &Response, name: impl AsHeaderName) -> Option<&str> {
+    response.headers().get(name)?.to_str().ok()
 }
 
-impl From<HFError> for Fault {
-    fn from(error: HFError) -> Self {
-        let status = |code| Self::Status { code, retry_after: None };
-        match error {
-            HFError::Request { source, .. } => source.into(),
-            HFError::RateLimited { retry_after, .. } => Self::Status { code: 429, retry_after },
-            HFError::AuthRequired { .. } => status(401),
-            HFError::Forbidden { .. } => status(403),
-            HFError::RepoNotFound { .. }
-            | HFError::RevisionNotFound { .. }
-            | HFError::EntryNotFound { .. } => status(404),
-            HFError::Http { context } | HFError::Conflict { context } => {
-                status(context.status.as_u16())
-            }
-            other => Self::Broken(root_cause(&other)),
-        }
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Local(error)
-    }
-}
-
-/// The token that the hub's own tools would use.
-fn stored_token() -> Option<String> {
-    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let file =
-        variable("HF_TOKEN_PATH").map_or_else(|| hf_hub::hf_home().join("token"), Into::into);
-    let token = variable("HF_TOKEN").or_else(|| files::read_text(&file).ok());
-    token.filter(|_| variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_none())
+/// Reads `Link: <ADDRESS>; rel="next"`.
+fn next_page(response: &Response) -> Option<Url> {
+    let links = header_text(response, header::LINK)?;
+    let next = links.split('<').find(|link| link.contains("rel=\"next\""))?;
+    let (address, _) = next.split_once('>')?;
+    response.url().join(address).ok()
 }
 
 impl Client {
-    pub fn new(token: Option<String>) -> Result<Self> {
-        let failed = |cause: &(dyn std::error::Error + 'static)| {
-            Error::Usage(format!("cannot use the hub (see HF_ENDPOINT): {}", root_cause(cause)))
+    pub fn new(access: &HubAccess, longest_wait: Duration, progress: Progress) -> Result<Self> {
+        let cannot_start = |cause: &(dyn std::error::Error + 'static)| {
+            Error::Usage(format!("cannot use the hub: {}", root_cause(cause)))
         };
-        let token = token
-            .or_else(stored_token)
-            .map(|token| token.trim().to_owned())
-            .filter(|token| !token.is_empty());
-        let mut hub = HFClient::builder().retry_max_attempts(0);
-        if let Some(token) = &token {
-            hub = hub.token(token);
-        }
+        let http = reqwest::Client::builder().user_agent("llm-dyno").build();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let seconds =
-            std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
+            access::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
         Ok(Self {
-            hub: hub.build().map_err(|cause| failed(&cause))?,
-            http: reqwest::Client::builder()
-                .user_agent("llm-dyno")
-                .build()
-                .map_err(|cause| failed(&cause))?,
-            runtime: tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()
-                .map_err(|cause| failed(&cause))?,
-            patience: Duration::from_secs(seconds.unwrap_or(30)),
-            token,
+            endpoint: access.endpoint()?,
+            http: http.map_err(|cause| cannot_start(&cause))?,
+            runtime: runtime.map_err(|cause| cannot_start(&cause))?,
+            timeout: seconds.map_or(DEFAULT_TIMEOUT, Duration::from_secs),
+            longest_wait,
+            progress,
         })
     }
 
-    /// Waits for one step of a transfer.
-    pub fn wait<T, E: Into<Fault>>(
+    pub fn retries(&self) -> Retries {
+        Retries::new(self.longest_wait, self.progress)
+    }
+
+    /// The endpoint's address with these segments added, each of them escaped.
+    pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.url.clone();
+        url.path_segments_mut().expect("HTTP addresses have paths").pop_if_empty().extend(segments);
+        url
+    }
+
+    /// Waits for one step of a request, up to the time limit.
+    pub fn wait<T, E: Into<Failure>>(
         &self,
         step: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Fault> {
-        let limited =
-            self.runtime.block_on(async { tokio::time::timeout(self.patience, step).await });
-        limited.map_err(|_| Fault::Stalled)?.map_err(Into::into)
+    ) -> Result<T, Failure> {
+        match self.runtime.block_on(async { tokio::time::timeout(self.timeout, step).await }) {
+            Ok(result) => result.map_err(Into::into),
+            Err(_) => Err(Failure::Stalled(self.timeout)),
+        }
     }
 
-    /// Repeats `attempt` while its failure may pass.
-    pub fn persist<T>(
-        &self,
-        what: &str,
-        mut attempt: impl FnMut() -> Result<T, Fault>,
-    ) -> Result<T> {
-        let mut made = 0;
-        let fault = loop {
-            let fault = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(fault) => fault,
-            };
-            made += 1;
-            let pause = match fault {
-                Fault::Status { code: 429 | 500.., retry_after: Some(pause) } => pause,
-                Fault::Status { code: 429 | 500.., .. } | Fault::Broken(_) => {
-                    Duration::from_millis(100 << made)
-                }
-                _ => break fault,
-            };
-            if made == ATTEMPTS || pause > LONGEST_WAIT {
-                break fault;
-            }
-            std::thread::sleep(pause);
-        };
-        let what = what.to_owned();
-        let problem = match fault {
-            Fault::Local(error) => return Err(error),
-            Fault::Unreachable(cause) => return Err(Error::HubUnreachable { what, cause }),
-            Fault::Stalled => {
-                let cause = format!(
-                    "the transfer stalled for {} s; run again to go on",
-                    self.patience.as_secs()
-                );
-                return Err(Error::HubUnreachable { what, cause });
-            }
-            Fault::Status { code: code @ 500.., .. } => {
-                return Err(Error::HubUnreachable { what, cause: format!("it answered {code}") });
-            }
-            Fault::Broken(cause) => format!("the transfer failed {made} times: {cause}"),
-            Fault::Status { code: 401, .. } if self.token.is_some() => {
-                "the hub rejected the token (401); check HF_TOKEN and the name".into()
-            }
-            Fault::Status { code: 401, .. } => {
-                "it is private, gated or misspelled (401); set HF_TOKEN if you have access".into()
-            }
-            Fault::Status { code: 403, .. } => {
-                "access is denied (403); accept the model's terms on its page, and set HF_TOKEN"
-                    .into()
-            }
-            Fault::Status { code: 404, .. } => {
-                "the hub has no such repository, revision or file (404)".into()
-            }
-            Fault::Status { code: 429, .. } => {
-                "the hub is limiting requests (429); try again later".into()
-            }
-            Fault::Status { code, .. } => format!("the hub answered {code}"),
-        };
-        Err(Error::Hub { what, problem })
-    }
-
-    /// Returns the body, and the address of the next page.
-    fn get<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Fault> {
+    /// Asks for the bytes from `offset` on. A status other than success is a failure.
+    fn get(&self, url: &Url, offset: Bytes) -> Result<Response, Failure> {
         let mut request = self.http.get(url.clone());
-        let is_hub = Url::parse(self.hub.endpoint()).is_ok_and(|hub| hub.origin() == url.origin());
-        if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
+        // reqwest itself removes the token when it is redirected to another host.
+        if let Some(token) = &self.endpoint.token
+            && url.origin() == self.endpoint.url.origin()
+        {
             request = request.bearer_auth(token);
         }
-        let response: Response = self.wait(async { request.send().await })?;
-        let field = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        if !response.status().is_success() {
-            let retry_after = field(header::RETRY_AFTER)
-                .and_then(|seconds| seconds.parse().ok())
-                .map(Duration::from_secs);
-            return Err(Fault::Status { code: response.status().as_u16(), retry_after });
+        if offset > Bytes::ZERO {
+            request = request.header(header::RANGE, format!("bytes={}-", offset.0));
         }
-        let next = field(header::LINK)
-            .and_then(|links| links.split('<').find(|link| link.contains("rel=\"next\"")));
-        let next = next.and_then(|link| url.join(link.split_once('>')?.0).ok());
-        let body = serde_json::from_slice(&self.wait(response.bytes())?);
-        Ok((body.map_err(|_| Fault::Broken("the answer is not the hub's JSON".into()))?, next))
+        let response = self.wait(async { request.send().await })?;
+        if !response.status().is_success() {
+            return Err(Failure::Status {
+                code: response.status().as_u16(),
+                retry_after: retry::requested_wait(response.headers()),
+            });
+        }
+        Ok(response)
     }
 
-    /// Pins the revision to a commit, and lists that commit's files.
-    pub(super) fn list(&self, model: &HubModel) -> Result<(Origin, Vec<RemoteFile>)> {
-        #[derive(Deserialize)]
-        struct Revision {
-            sha: String,
+    /// Gets one page of the hub's API, with retries.
+    pub fn get_json<T: DeserializeOwned>(&self, url: &Url) -> Result<Page<T>, Failure> {
+        let mut retries = self.retries();
+        loop {
+            match self.get_json_once(url) {
+                Ok(page) => return Ok(page),
+                Err(failure) => retries.wait_after(failure)?,
+            }
         }
-        #[derive(Deserialize)]
-        struct Entry {
-            r#type: String,
-            path: String,
-            #[serde(flatten)]
-            content: Content,
-            lfs: Option<Content>,
+    }
+
+    fn get_json_once<T: DeserializeOwned>(&self, url: &Url) -> Result<Page<T>, Failure> {
+        let response = self.get(url, Bytes::ZERO)?;
+        let next = next_page(&response);
+        let body = self.wait(response.bytes())?;
+        match serde_json::from_slice(&body) {
+            Ok(content) => Ok(Page { content, next }),
+            Err(error) if error.is_eof() => Err(Failure::Broken("the answer broke off".into())),
+            Err(_) => Err(Failure::NotTheHub),
         }
-        #[derive(Deserialize)]
-        struct Content {
-            oid: String,
-            #[serde(default)]
-            size: Bytes,
-        }
-        let what = model.to_string();
-        let nonsense =
-            |problem: &str| Error::Hub { what: what.clone(), problem: problem.to_owned() };
-        let api = |tail: String| {
-            let url = format!("{}/api/models/{}/{tail}", self.hub.endpoint(), model.repository);
-            Url::parse(&url).map_err(|_| nonsense("HF_ENDPOINT is not a valid address"))
-        };
-        let url = api(format!("revision/{}", model.revision().replace('/', "%2F")))?;
-        let (Revision { sha: commit }, _) = self.persist(&what, || self.get(&url))?;
-        if !cache::is_commit(&commit) {
-            return Err(nonsense("the hub named no commit"));
+    }
+
+    /// Starts to download a file at `offset`. A server that ignores ranges starts it at 0.
+    pub fn start_transfer(
+        &self,
+        origin: &Origin,
+        file: &RemoteFile,
+        offset: Bytes,
+    ) -> Result<Transfer, Failure> {
+        let commit = origin.repository.split('/').chain(["resolve", origin.revision.as_str()]);
+        let response = self.get(&self.url(commit.chain(file.path.split('/'))), offset)?;
+        if response.headers().contains_key("x-xet-hash") && self.endpoint.is_hugging_face {
+            drop(response);
+            return self.start_xet_transfer(origin, file, offset);
         }
 
-        let mut files = Vec::new();
-        let mut page = api(format!("tree/{commit}?recursive=true"))?;
-        for _ in 0..MAX_PAGES {
-            let (entries, next): (Vec<Entry>, _) = self.persist(&what, || self.get(&page))?;
-            for entry in entries
-                .into_iter()
-                .filter(|entry| entry.r#type == "file" && stays_inside(&entry.path))
-            {
-                let content = entry.lfs.unwrap_or(entry.content);
-                files.push(RemoteFile {
-                    path: entry.path,
-                    size: content.size,
-                    digest: Digest::parse(&content.oid),
-                });
-            }
-            match next {
-                Some(next) => page = next,
-                None => {
-                    return Ok((
-                        Origin { repository: model.repository.clone(), revision: commit },
-                        files,
-                    ));
-                }
-            }
+        // A login page comes with the status 200, and must not end up in the partial file.
+        let start = match response.status() {
+            StatusCode::PARTIAL_CONTENT => offset,
+            _ => Bytes::ZERO,
+        };
+        let has_right_length = response.content_length() == Some((file.size - start).0);
+        let content_type = header_text(&response, header::CONTENT_TYPE).unwrap_or_default();
+        if content_type.starts_with("text/html") && !has_right_length {
+            return Err(Failure::NotTheHub);
         }
-        Err(nonsense("the list of files does not end"))
+        if response.content_length().is_some() && !has_right_length {
+            return Err(Failure::Broken("the answer does not have the file's size".into()));
+        }
+        let chunks = response.bytes_stream().map_ok(Vec::from).err_into().boxed_local();
+        Ok(Transfer { start, chunks })
+    }
+
+    /// Leaves a file in the hub's Xet storage to hf-hub, which speaks that protocol. The crate
+    /// finds `HF_TOKEN` by itself, so it must not be used for any endpoint but Hugging Face's.
+    fn start_xet_transfer(
+        &self,
+        origin: &Origin,
+        file: &RemoteFile,
+        offset: Bytes,
+    ) -> Result<Transfer, Failure> {
+        let mut builder =
+            hf_hub::HFClient::builder().endpoint(self.endpoint.url.as_str()).retry_max_attempts(0);
+        if let Some(token) = &self.endpoint.token {
+            builder = builder.token(token);
+        }
+        let (owner, name) = hf_hub::split_id(&origin.repository);
+        let repository = builder.build()?.model(owner, name);
+        let range = (offset > Bytes::ZERO).then_some(offset.0..file.size.0);
+        let request =
+            repository.download_file_stream().filename(&file.path).revision(&origin.revision);
+        let (_, body) = self.wait(request.maybe_range(range).send())?;
+        Ok(Transfer { start: offset, chunks: body.map_ok(Vec::from).err_into().boxed_local() })
     }
 }

@@ -9,7 +9,7 @@ use super::{FileEntry, FileSet, Lineage, Manifest, Root, TensorEntry, checksums}
 use crate::error::{Error, Result};
 use crate::files;
 use crate::model::Model;
-use crate::model::hub::cache;
+use crate::model::hub::cache::Snapshot;
 use crate::model::local::{COMPANIONS, LFS_POINTER};
 use crate::model::ollama::{self, OllamaManifest};
 use crate::units::{Bytes, Sha256};
@@ -75,7 +75,7 @@ impl FileSet {
         let files = self.files.iter().map(|file| {
             let path = cached.map_or_else(
                 || manifest.with_file_name(&file.path),
-                |origin| cache::snapshot(origin).join(&file.path),
+                |origin| Snapshot::locate(origin, &self.files[0].path).path_of(&file.path),
             );
             Expected {
                 tensors: file.tensors.clone(),
@@ -154,16 +154,8 @@ fn from_json(
         let manifest = Manifest::from_json(json)?;
         *lineage = manifest.lineage;
         Ok(manifest.contents.expected(path))
-    } else if json.get("layers").is_some() {
-        let manifest: OllamaManifest = serde_json::from_value(json).map_err(invalid)?;
-        let own_store = around.iter().find(|folder| folder.join("blobs").is_dir());
-        let stores = own_store.map_or_else(ollama::stores, |store| vec![store.clone()]);
-        let blobs = manifest.layers.iter().chain(&manifest.config);
-        Ok(blobs
-            .map(|blob| {
-                expect(stores.iter().map(|store| blob.path_in(store)), blob.digest, Some(blob.size))
-            })
-            .collect())
+    } else if json.get("layers").is_some() || json.get("manifests").is_some() {
+        from_ollama(&serde_json::from_value(json).map_err(invalid)?, path)
     } else if json.get("sha256").is_some() {
         // Its path starts at the root of a repository, which is here or above.
         let download: Download = serde_json::from_value(json).map_err(invalid)?;
@@ -176,6 +168,20 @@ fn from_json(
     } else {
         Err("this JSON is no manifest of llm-dyno, of Ollama or of a download".into())
     }
+}
+
+/// The blobs are in the store that holds the manifest. A copy of a manifest from elsewhere is
+/// checked against the first of Ollama's usual stores that has any of its blobs.
+fn from_ollama(manifest: &OllamaManifest, path: &Path) -> Result<Vec<Expected>, String> {
+    let own_store = folders_around(path).into_iter().find(|folder| folder.join("blobs").is_dir());
+    let stores = own_store.map_or_else(ollama::stores, |store| vec![store]);
+    let mut in_each_store = Vec::new();
+    for store in &stores {
+        in_each_store.push(manifest.blobs(path, store).map_err(|error| error.to_string())?);
+    }
+    let found = in_each_store.iter().position(|blobs| blobs.iter().any(|blob| blob.path.exists()));
+    let blobs = in_each_store.swap_remove(found.unwrap_or(0));
+    Ok(blobs.into_iter().map(|blob| expect([blob.path], blob.sha256, blob.size)).collect())
 }
 
 /// A pointer stands for the file of its own name, or for its neighbour if it has an extension more.
