@@ -7,7 +7,9 @@ fn main() {
         .std("c++17")
         .include(Path::new(&llama_root).join("include"))
         .file("src/native/shim.cpp")
+        .file("src/native/scratch.cpp")
         .compile("dyno_shim");
+    println!("cargo::rerun-if-changed=src/native/scratch.cpp");
     println!("cargo::rerun-if-changed=src/native/shim.cpp");
 
     // A CUDA build has llama.cpp as shared libraries. They are looked for beside the binary, and then

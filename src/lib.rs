@@ -53,6 +53,8 @@ pub mod internals {
     pub use crate::formats::suite::read as read_suite;
     pub use crate::formats::{Document, Fields};
     pub use crate::measure::product::Product;
+    pub use crate::native::limits::explain_panics;
+    pub use crate::native::scratch::fix_in_later_backends as fix_scratch_buffers;
     pub use crate::report::bench::table as bench_table;
     pub use crate::report::compare::live as compare_live;
     pub use crate::report::html::page;

@@ -65,6 +65,10 @@ impl Loader for Fake {
                 ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU))
             }],
             graph_parts: None,
+            scratch_offset_bytes: None,
+            keeps_no_cache: false,
+            load_mode: None,
+            unapplied: Vec::new(),
             ignored_window: None,
         };
         let (position, mark) = (Tokens::ZERO, Tokens::ZERO);

@@ -1,6 +1,6 @@
 //! llama.cpp's process-wide state: its build, its devices and their buffer types.
 
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
 
 use llama_cpp_2::llama_backend::LlamaBackend;
 use serde::{Deserialize, Serialize};
@@ -127,16 +127,30 @@ pub(super) fn buffer_type_named(name: &str) -> Result<sys::ggml_backend_buffer_t
     })
 }
 
+static NUMA_STRATEGY: OnceLock<Numa> = OnceLock::new();
+
 /// The first strategy holds for the whole process.
 pub(super) fn init_numa(numa: Numa) {
-    static INIT: Once = Once::new();
     let strategy = match numa {
         Numa::Distribute => sys::GGML_NUMA_STRATEGY_DISTRIBUTE,
         Numa::Isolate => sys::GGML_NUMA_STRATEGY_ISOLATE,
         Numa::Numactl => sys::GGML_NUMA_STRATEGY_NUMACTL,
     };
-    // SAFETY: no preconditions beyond an initialized back end.
-    INIT.call_once(|| unsafe { sys::llama_numa_init(strategy) });
+    NUMA_STRATEGY.get_or_init(|| {
+        // SAFETY: no preconditions beyond an initialized back end.
+        unsafe { sys::llama_numa_init(strategy) };
+        numa
+    });
+}
+
+pub(super) fn numa_strategy() -> Option<Numa> {
+    NUMA_STRATEGY.get().copied()
+}
+
+/// Whether a strategy was chosen, and there are several nodes for it to work on.
+pub(super) fn uses_numa() -> bool {
+    // SAFETY: no preconditions.
+    unsafe { sys::ggml_is_numa() }
 }
 
 /// Memory that the CPU can read counts as the CPU's.

@@ -9,13 +9,19 @@ use super::heads::Heads;
 use super::log::{self, Log};
 use super::model::Model;
 use super::tensor::TensorType;
-use super::{backend, sys};
+use super::threads::Pool;
+use super::{backend, scratch, sys};
 use crate::error::{Error, Result};
 use crate::record::{CPU, CacheType, Drafting, Settings, Speculation, Switch};
 use crate::units::{Bytes, Tokens};
 
 /// llama.cpp rounds each sequence's cache, and the span that attention reads, up to this.
 pub const CACHE_STEP: u32 = 256;
+
+unsafe extern "C" {
+    fn dyno_scheduler(context: *const sys::llama_context) -> sys::ggml_backend_sched_t;
+    fn dyno_output_without_logits(context: *mut sys::llama_context) -> *const sys::ggml_tensor;
+}
 
 /// Which part of a sequence's cache a saved state holds.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +53,14 @@ pub struct BufferUse {
 
 pub struct Context {
     raw: *mut sys::llama_context,
-    pool: *mut sys::ggml_threadpool,
+    /// A dry run has no threads.
+    pool: Option<Pool>,
     model: Rc<Model>,
     batch: Batch,
     every_token_is_output: bool,
+    /// The last row of a graph that gives no logits, copied for `last_output`.
+    embedding: Vec<f32>,
+    scratch_offset: Option<Bytes>,
     creation_log: Log,
     heads: Option<Box<Heads>>,
     /// llama.cpp keeps a pointer to it.
@@ -105,30 +115,6 @@ pub(super) fn params(settings: &Settings, capacity: Tokens) -> Result<sys::llama
         // SAFETY: returns plain data.
         ..unsafe { sys::llama_context_default_params() }
     })
-}
-
-fn thread_pool(settings: &Settings) -> Result<*mut sys::ggml_threadpool> {
-    let scheduling = &settings.scheduling;
-    // SAFETY: returns plain data.
-    let mut params = unsafe { sys::ggml_threadpool_params_default(settings.n_threads as i32) };
-    let limit = params.cpumask.len();
-    if settings.n_threads as usize > limit || scheduling.cpus.iter().any(|&cpu| cpu >= limit) {
-        return Err(Error::Unsupported(format!(
-            "llama.cpp handles at most {limit} threads and CPUs"
-        )));
-    }
-    for &cpu in &scheduling.cpus {
-        params.cpumask[cpu] = true;
-    }
-    params.strict_cpu = scheduling.cpu_strict;
-    params.poll = scheduling.poll;
-    params.prio = scheduling.priority;
-    // SAFETY: the parameters are within its limits, and it copies them.
-    let pool = unsafe { sys::ggml_threadpool_new(&mut params) };
-    if pool.is_null() {
-        return Err(Error::Engine("llama.cpp could not start its threads".into()));
-    }
-    Ok(pool)
 }
 
 impl Context {
@@ -192,23 +178,37 @@ impl Context {
             outputs: vec![0; size],
             sequence_ids: (0..settings.n_parallel as i32).collect(),
         };
-        let every_token_is_output = settings.embeddings;
         let mut context = Self {
             raw,
-            pool: ptr::null_mut(),
+            pool: None,
             model,
             batch,
-            every_token_is_output,
+            every_token_is_output: settings.embeddings,
+            embedding: Vec::new(),
+            scratch_offset: None,
             creation_log,
             heads: None,
             tap: None,
         };
+        context.every_token_is_output |= !context.has_cache();
         if context.model.allocation().has_weights() {
-            context.pool = thread_pool(settings)?;
-            // SAFETY: the pool is freed after the context.
-            unsafe { sys::llama_attach_threadpool(raw, context.pool, ptr::null_mut()) };
+            let pool = context.pool.insert(Pool::new(settings)?);
+            // SAFETY: the pool is freed after the context, which owns the back ends and is idle.
+            unsafe {
+                sys::llama_attach_threadpool(raw, pool.raw(), ptr::null_mut());
+                let scheduler = dyno_scheduler(raw);
+                // llama.cpp always puts the CPU's back end last.
+                let last = sys::ggml_backend_sched_get_n_backends(scheduler) - 1;
+                context.scratch_offset =
+                    scratch::fix(sys::ggml_backend_sched_get_backend(scheduler, last));
+            }
         }
         Ok(context)
+    }
+
+    /// How far past the start of a cache line the CPU's scratch buffer starts, where that is fixed.
+    pub fn scratch_offset(&self) -> Option<Bytes> {
+        self.scratch_offset
     }
 
     pub(super) fn raw(&self) -> *mut sys::llama_context {
@@ -251,11 +251,8 @@ impl Context {
 
     /// The stretches, each on one device, of the last graph that was planned: at first, a prompt's.
     pub fn graph_parts(&self) -> usize {
-        unsafe extern "C" {
-            fn dyno_graph_splits(context: *const sys::llama_context) -> std::ffi::c_int;
-        }
         // SAFETY: see `capacity`.
-        unsafe { dyno_graph_splits(self.raw) as usize }
+        unsafe { sys::ggml_backend_sched_get_n_splits(dyno_scheduler(self.raw)) as usize }
     }
 
     pub fn threads(&self) -> u32 {
@@ -267,7 +264,7 @@ impl Context {
         self.batch.sequence_ids.len() as u32
     }
 
-    /// Null for an encoder, which the `llama_memory_*` functions accept.
+    /// Null for an encoder or a diffusion model, which the `llama_memory_*` functions accept.
     fn memory(&self) -> sys::llama_memory_t {
         // SAFETY: see `capacity`.
         unsafe { sys::llama_get_memory(self.raw) }
@@ -284,10 +281,11 @@ impl Context {
 
     /// Queues as many entries as one batch holds, and returns how many that were.
     pub fn decode(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
-        assert!(self.model.allocation().has_weights(), "a dry run has no weights");
+        self.pool.as_ref().expect("a dry run has no weights").enter()?;
         let batch = &mut self.batch;
         let mut count = 0;
         for entry in entries.take(batch.tokens.len()) {
+            self.model.check_context(entry.position + Tokens(1))?;
             batch.tokens[count] = entry.token as i32;
             batch.positions[count] = entry.position.0 as i32;
             // llama.cpp only reads through this pointer.
@@ -344,7 +342,8 @@ impl Context {
 
     /// The logits of the last batch's outputs, counted back from its last, which is 1.
     pub fn logits_from_end(&mut self, back: usize) -> Option<&[f32]> {
-        // SAFETY: see `last_output`.
+        // SAFETY: a non-null row has the length that llama.h gives, and lasts until the next
+        // decode, which the borrow rules out.
         unsafe {
             let row = sys::llama_get_logits_ith(self.raw, -(back as i32));
             let length = self.model.vocabulary_size() as usize;
@@ -357,23 +356,28 @@ impl Context {
         unsafe { sys::llama_synchronize(self.raw) }
     }
 
-    /// The logits of the last token, or for an encoder its embedding.
+    /// The logits of the last token or, from a model that computes none, its embedding.
+    ///
+    /// llama.h hands out an embedding only with `-embd 1`, which adds work to the graph. So it is
+    /// read from the graph itself.
     pub fn last_output(&mut self) -> Option<&[f32]> {
-        if self.has_cache() {
-            return self.logits_from_end(1);
-        }
-        // SAFETY: a non-null row has the length that llama.h gives, and lasts until the next
-        // decode, which the borrow rules out.
+        self.synchronize();
+        // SAFETY: the last graph's tensors last until the next decode, and its result is kept in
+        // rows of `ne[0]` values, of which the last one is read.
         unsafe {
-            let row = match sys::llama_get_embeddings_seq(self.raw, 0) {
-                pooled if pooled.is_null() => sys::llama_get_embeddings_ith(self.raw, -1),
-                pooled => pooled,
-            };
-            let ranks = sys::llama_pooling_type(self.raw) == sys::LLAMA_POOLING_TYPE_RANK;
-            let length =
-                if ranks { 1 } else { sys::llama_model_n_embd_out(self.model.raw()) as usize };
-            (!row.is_null()).then(|| std::slice::from_raw_parts(row, length))
+            let output = dyno_output_without_logits(self.raw);
+            if output.is_null() {
+                return self.logits_from_end(1);
+            }
+            if (*output).type_ != sys::GGML_TYPE_F32 || (*output).data.is_null() {
+                return None;
+            }
+            self.embedding.resize((*output).ne[0] as usize, 0.0);
+            let size = size_of_val(&self.embedding[..]);
+            let start = sys::ggml_nbytes(output).checked_sub(size)?;
+            sys::ggml_backend_tensor_get(output, self.embedding.as_mut_ptr().cast(), start, size);
         }
+        Some(&self.embedding)
     }
 
     /// The position after the last one that the cache holds.
@@ -474,10 +478,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         self.heads = None;
         self.tap.iter().for_each(|tap| tap.context.set(None));
-        // SAFETY: both are ours alone, and freeing a null pool does nothing.
-        unsafe {
-            sys::llama_free(self.raw);
-            sys::ggml_threadpool_free(self.pool);
-        }
+        // SAFETY: it is ours alone. The pool is a field, and so is dropped after this.
+        unsafe { sys::llama_free(self.raw) };
     }
 }

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{owned, sys};
+use super::{limits, owned, sys};
 
 static VERBOSE: AtomicBool = AtomicBool::new(false);
 
@@ -27,13 +27,13 @@ impl Log {
         let first = self.errors.iter().flat_map(|error| error.lines());
         let line = first.map(str::trim).find(|line| line.contains(char::is_alphabetic));
         let line = line.unwrap_or("llama.cpp gave no reason");
-        match line.split_once(": ") {
+        let message = match line.split_once(": ") {
             Some((function, message)) if function.contains('_') && !function.contains(' ') => {
                 message
             }
             _ => line,
-        }
-        .to_owned()
+        };
+        limits::explain(message.to_owned())
     }
 }
 

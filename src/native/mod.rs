@@ -9,6 +9,7 @@ pub mod cupti;
 pub mod gguf;
 pub mod graph;
 mod heads;
+pub mod limits;
 pub mod log;
 pub mod model;
 pub mod peak;
@@ -16,8 +17,10 @@ pub mod product;
 pub mod quantizer;
 pub mod rope_tables;
 pub mod rpc;
+pub mod scratch;
 pub mod system;
 pub mod tensor;
+pub mod threads;
 pub mod vocabulary;
 
 use std::ffi::{CStr, CString, c_char};
@@ -44,16 +47,4 @@ unsafe fn owned(text: *const c_char) -> String {
     }
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-}
-
-#[cfg(all(test, target_os = "linux", target_pointer_width = "64"))]
-mod tests {
-    #[test]
-    fn large_cpp_arrays_start_on_a_cache_line() {
-        unsafe extern "C" {
-            #[link_name = "_Znam"]
-            safe fn new_array(size: usize) -> usize;
-        }
-        assert!((0..32).all(|step| new_array(200_000 + 16 * step).is_multiple_of(64)));
-    }
 }

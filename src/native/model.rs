@@ -9,7 +9,7 @@ use llama_cpp_2::model::LlamaModel;
 
 use super::{backend, c_path, c_string, context, log, owned, sys};
 use crate::error::{Error, Result};
-use crate::record::{LoadMode, LoadSettings, Settings, SplitMode, Switch};
+use crate::record::{LoadMode, LoadSettings, Settings, SplitMode, Switch, Unapplied};
 use crate::units::Tokens;
 
 /// llama.cpp's `LLM_FFN_EXPS_REGEX`: the tensors that `--n-cpu-moe` keeps on the CPU.
@@ -39,6 +39,10 @@ pub struct Model {
     safe: LlamaModel,
     allocation: Allocation,
     layers: BTreeMap<String, u32>,
+    /// The size of its table of learned position embeddings, if it has one.
+    positions: Option<Tokens>,
+    /// Where llama.cpp could not load it as asked: the mode that it turned to, and why.
+    fallback: Option<(LoadMode, Unapplied)>,
     /// llama.cpp keeps the pointers that it was given.
     _params: Params,
 }
@@ -188,6 +192,29 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
     }
 }
 
+unsafe extern "C" {
+    fn dyno_model_tensor(
+        model: *const sys::llama_model,
+        name: *const c_char,
+    ) -> *const sys::ggml_tensor;
+}
+
+/// llama.cpp goes on when it cannot lock the weights or read them directly, and only logs that.
+fn load_fallback(asked: sys::llama_load_mode, log: &str) -> Option<(LoadMode, Unapplied)> {
+    let is_unlocked = log.contains("failed to mlock") || log.contains("failed to VirtualLock");
+    let is_buffered = log.contains("Falling back to buffered") || !cfg!(target_os = "linux");
+    let unlocked = "the system refused to lock the weights in memory; see `ulimit -l`";
+    let (mode, reason) = match asked {
+        sys::LLAMA_LOAD_MODE_MLOCK if is_unlocked => (LoadMode::None, unlocked),
+        sys::LLAMA_LOAD_MODE_MMAP_MLOCK if is_unlocked => (LoadMode::Mmap, unlocked),
+        sys::LLAMA_LOAD_MODE_DIRECT_IO if is_buffered => {
+            (LoadMode::None, "the model's file cannot be read with direct I/O")
+        }
+        _ => return None,
+    };
+    Some((mode, Unapplied::new("-lm", reason)))
+}
+
 impl Model {
     pub fn load(shards: &[PathBuf], load: &LoadSettings, allocation: Allocation) -> Result<Self> {
         Self::with_params(shards, Params::new(load)?, allocation)
@@ -230,7 +257,26 @@ impl Model {
         }
         // SAFETY: in the pinned version `LlamaModel` is a transparent, owning, non-null pointer.
         let safe = unsafe { std::mem::transmute::<*mut sys::llama_model, LlamaModel>(raw) };
-        Ok(Self { raw, safe, allocation, layers, _params: params })
+        // SAFETY: the model is alive, and owns the tensor.
+        let table = unsafe { dyno_model_tensor(raw, c"position_embd.weight".as_ptr()).as_ref() };
+        let positions = table.map(|table| Tokens(table.ne[1] as u32));
+        let fallback = load_fallback(params.raw.load_mode, &log.text);
+        Ok(Self { raw, safe, allocation, layers, positions, fallback, _params: params })
+    }
+
+    /// Refuses more tokens than the model has position embeddings for, on which llama.cpp aborts.
+    pub fn check_context(&self, context: Tokens) -> Result<()> {
+        match self.positions {
+            Some(positions) if context > positions => Err(Error::Unsupported(format!(
+                "this model has learned position embeddings for {positions} tokens, \
+                 and cannot run a longer context"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn fallback(&self) -> Option<&(LoadMode, Unapplied)> {
+        self.fallback.as_ref()
     }
 
     pub(super) fn raw(&self) -> *mut sys::llama_model {

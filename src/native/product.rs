@@ -113,6 +113,7 @@ impl Products {
             if this.buffers.iter().any(|buffer| buffer.is_null()) {
                 return Err(Error::Engine("ggml cannot allocate the matrices".into()));
             }
+            super::scratch::fix(this.backend);
             sys::ggml_backend_cpu_set_n_threads(this.backend, threads as i32);
             sys::ggml_backend_tensor_set(tokens, input.as_ptr().cast(), 0, size_of_val(input));
             for product in products {

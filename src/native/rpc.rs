@@ -90,6 +90,7 @@ pub fn serve(address: SocketAddrV4, devices: &[String], threads: u32) -> Result<
     TcpListener::bind(address)
         .map_err(|cause| Error::Usage(format!("cannot listen on {address}: {cause}")))?;
     let endpoint = c_string(&address.to_string())?;
+    super::scratch::fix_in_later_backends()?;
     // SAFETY: `StartServer` is the signature in ggml-rpc.h. A null folder means no cache of tensors.
     unsafe {
         let start = std::mem::transmute::<*mut c_void, StartServer>(function(

@@ -1,9 +1,7 @@
-// C entry points for the parts of llama.cpp's src/llama-ext.h and src/llama-context.h that we need.
+// C entry points for the parts of llama.cpp's own headers in src/ that we need.
 // Those are not installed, so their declarations are repeated here for the exact version that Cargo.toml pins.
-#include <cstdlib>
 #include <exception>
 #include <map>
-#include <new>
 
 #include "llama.h"
 
@@ -20,15 +18,40 @@ quantize_state_impl * llama_quant_init(const llama_model *, const llama_model_qu
 void llama_quant_compute_types(quantize_state_impl *, llama_ftype, ggml_tensor **, ggml_type *, size_t);
 void llama_quant_free(quantize_state_impl *);
 
-struct llama_context { ggml_backend_sched_t get_sched() const; };
+struct llama_model { const ggml_tensor * get_tensor(const char * name) const; };
+
+class llm_graph_result;
+// The start of an llm_graph_result.
+struct graph_tensors { void * virtual_table; ggml_tensor * inp_tokens, * inp_embd, * logits, * embd, * embd_pooled; };
+
+extern "C" const ggml_tensor * dyno_output_without_logits(llama_context *);
+
+struct llama_context {
+    ggml_backend_sched_t get_sched() const;
+
+private:
+    llm_graph_result * get_gf_res_prev();
+    friend const ggml_tensor * dyno_output_without_logits(llama_context *);
+};
+
+extern "C" ggml_backend_sched_t dyno_scheduler(const llama_context * context) {
+    return context->get_sched();
+}
+
+extern "C" const ggml_tensor * dyno_model_tensor(const llama_model * model, const char * name) {
+    return model->get_tensor(name);
+}
+
+// The result of the last graph, or null if that ended in logits.
+extern "C" const ggml_tensor * dyno_output_without_logits(llama_context * context) {
+    const auto * graph = reinterpret_cast<const graph_tensors *>(context->get_gf_res_prev());
+    if (graph->logits) return nullptr;
+    return graph->embd_pooled ? graph->embd_pooled : graph->embd;
+}
 
 // llama.h sets this callback once and for all, and even an idle one changes how a GPU runs a graph.
 extern "C" void dyno_set_eval_callback(const llama_context * context, ggml_backend_sched_eval_callback callback, void * user) {
     ggml_backend_sched_set_eval_callback(context->get_sched(), callback, user);
-}
-
-extern "C" int dyno_graph_splits(const llama_context * context) {
-    return ggml_backend_sched_get_n_splits(context->get_sched());
 }
 
 extern "C" void dyno_memory_breakdown(
@@ -56,15 +79,3 @@ extern "C" void dyno_quant_types(
     llama_quant_free(state);
     llama_model_free(model);
 }
-
-// ggml takes its CPU scratch buffer from new[], which aligns to 16 bytes. With AVX-512, attention
-// takes 40% longer unless that happens to be a cache line, so the heap's history would decide rates.
-#ifndef _WIN32
-void * operator new[](std::size_t size) {
-    void * block = nullptr;
-    if (posix_memalign(&block, size < 4096 ? 16 : 64, size ? size : 1) != 0) throw std::bad_alloc();
-    return block;
-}
-void operator delete[](void * block) noexcept { std::free(block); }
-void operator delete[](void * block, std::size_t) noexcept { std::free(block); }
-#endif

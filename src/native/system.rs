@@ -7,6 +7,7 @@ use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use memmap2::{Mmap, MmapMut};
 
+use super::limits;
 use crate::error::{Error, IoContext, Result};
 use crate::units::Bytes;
 
@@ -14,7 +15,9 @@ use crate::units::Bytes;
 pub fn map(path: &Path) -> Result<Mmap> {
     let file = File::open(path).cannot("read", path)?;
     // SAFETY: we never write to a model that exists; we replace it, which leaves a map intact.
-    unsafe { Mmap::map(&file) }.cannot("read", path)
+    let map = unsafe { Mmap::map(&file) };
+    map.map_err(|cause| std::io::Error::new(cause.kind(), limits::explain(cause.to_string())))
+        .cannot("read", path)
 }
 
 pub fn map_safetensors(
@@ -29,8 +32,9 @@ pub fn map_safetensors(
 /// A large buffer. With a `spill` folder, the system may write it out to a nameless file there.
 pub fn scratch_memory(size: Bytes, spill: Option<&Path>) -> Result<MmapMut> {
     let Some(folder) = spill else {
-        let memory = MmapMut::map_anon(size.0 as usize)
-            .map_err(|cause| Error::Engine(format!("cannot allocate {size}: {cause}")))?;
+        let memory = MmapMut::map_anon(size.0 as usize).map_err(|cause| {
+            Error::Engine(limits::explain(format!("cannot allocate {size}: {cause}")))
+        })?;
         // Only a hint: large pages make the first touch cheaper.
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::HugePage);
@@ -76,6 +80,65 @@ pub fn set_priority(priority: i32) -> Result<()> {
     }
     #[cfg(not(unix))]
     Err(refused("only Unix is supported".into()))
+}
+
+/// Whether a thread may have the real-time policy that ggml asks for at a priority from 1 to 3.
+#[cfg(unix)]
+pub(super) fn allows_real_time(priority: i32) -> bool {
+    let level = match priority {
+        1 => 40,
+        2 => 80,
+        _ => 90,
+    };
+    // SAFETY: all zeros is a valid value, and only the thread that is made for this is changed.
+    let trial = std::thread::Builder::new().spawn(move || unsafe {
+        let mut parameters: libc::sched_param = std::mem::zeroed();
+        parameters.sched_priority = level;
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &parameters) == 0
+    });
+    trial.is_ok_and(|thread| thread.join().unwrap_or(false))
+}
+
+#[cfg(not(unix))]
+pub(super) fn allows_real_time(_priority: i32) -> bool {
+    false
+}
+
+/// The CPUs that the calling thread may use.
+#[cfg(target_os = "linux")]
+pub(super) fn affinity() -> Vec<usize> {
+    // SAFETY: all zeros is an empty set, and each index is within it.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn affinity() -> Vec<usize> {
+    (0..num_cpus::get()).collect()
+}
+
+/// Keeps the calling thread on these CPUs.
+#[cfg(target_os = "linux")]
+pub(super) fn set_affinity(cpus: &[usize]) -> Result<()> {
+    // SAFETY: all zeros is an empty set, and `CPU_SET` checks its index.
+    let status = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
+        libc::sched_setaffinity(0, size_of_val(&set), &set)
+    };
+    if status != 0 {
+        let cause = std::io::Error::last_os_error();
+        return Err(Error::Engine(format!("cannot apply the CPU mask (-C): {cause}")));
+    }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn set_affinity(_cpus: &[usize]) -> Result<()> {
+    Err(Error::Unsupported("a CPU mask (-C) for a single thread needs Linux".into()))
 }
 
 /// The most memory that this process has had resident, where the system tells.

@@ -147,6 +147,34 @@ pub struct Effective {
     pub graph_parts: Option<usize>,
     /// Context beyond which this engine does not compute the model as it was trained.
     pub ignored_window: Option<Tokens>,
+    /// How far past the start of a 64-byte cache line llama.cpp's scratch buffer on the CPU started.
+    /// Absent where that was not fixed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scratch_offset_bytes: Option<Bytes>,
+    /// An encoder or a diffusion model, which computes each batch without regard to earlier ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_no_cache: bool,
+    /// How the weights were loaded, where that could not be done as asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load_mode: Option<LoadMode>,
+    /// The settings that the engine took without an error, and did not follow.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unapplied: Vec<Unapplied>,
+}
+
+/// A setting that did not take effect.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Unapplied {
+    /// As on the command line.
+    pub flag: String,
+    pub reason: String,
+}
+
+impl Unapplied {
+    pub(crate) fn new(flag: &str, reason: &str) -> Self {
+        Self { flag: flag.to_owned(), reason: reason.to_owned() }
+    }
 }
 
 /// The name of main memory, and of the processor, among devices.

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Conditions;
 use crate::record::{EngineKind, Record, Row, Settings};
 use crate::stats;
+use crate::units::Tokens;
 
 /// Other processes may keep this many CPUs busy, or this share of them, and half of the idle cores.
 const TOLERATED_CPUS: f64 = 0.25;
@@ -32,6 +33,7 @@ pub enum Concern {
     TooManyThreads,
     WeakBuild,
     CpuFallback,
+    NotApplied,
 }
 
 impl std::fmt::Display for Concern {
@@ -50,7 +52,8 @@ impl Concern {
                 "run again; differences of this size between depths may be the machine's"
             }
             Self::NoSteadyState => "run longer with --budget, to see where the rate settles",
-            Self::TooManyThreads => "lower -t",
+            Self::TooManyThreads => "lower -t, or allow more CPUs",
+            Self::NotApplied => "read the row as one without that setting, or remove the cause",
             Self::CpuFallback => {
                 "try one type for -ctk and -ctv, or -fa auto; `profile --by device` names the work"
             }
@@ -73,19 +76,16 @@ pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
         return Vec::new();
     }
     let conditions = Conditions::of(record, row).unwrap_or_default();
-    let (threads, cpus) = (row.settings.n_threads, record.machine.usable_cpus);
     let found = [
         (Concern::Contention, contention(record, row, &conditions)),
         (Concern::Throttling, throttling(row, &conditions)),
         (Concern::Swapping, swapping(&conditions)),
         (Concern::Drift, drift(record, row)),
         (Concern::NoSteadyState, trend(row).or_else(|| slow_start(row))),
-        (
-            Concern::TooManyThreads,
-            (threads as usize > cpus).then(|| format!("{threads} threads share {cpus} CPUs")),
-        ),
+        (Concern::TooManyThreads, too_many_threads(record, row)),
         (Concern::WeakBuild, unused_instructions(record, row)),
         (Concern::CpuFallback, fallback(row)),
+        (Concern::NotApplied, unapplied(row)),
     ];
     found
         .into_iter()
@@ -93,6 +93,29 @@ pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
             Some(Warning { kind, evidence: evidence?, remedy: kind.remedy() })
         })
         .collect()
+}
+
+fn too_many_threads(record: &Record, row: &Row) -> Option<String> {
+    let threads = row.settings.n_threads as usize;
+    let (masked, usable) = (row.settings.scheduling.cpus.len(), record.machine.usable_cpus);
+    if (1..usable).contains(&masked) && threads > masked {
+        return Some(format!(
+            "{threads} threads share the {masked} of {usable} CPUs that -C names"
+        ));
+    }
+    (threads > usable).then(|| format!("{threads} threads share {usable} CPUs"))
+}
+
+fn unapplied(row: &Row) -> Option<String> {
+    let effective = row.effective.as_ref()?;
+    let mut all = Vec::new();
+    for setting in &effective.unapplied {
+        all.push(format!("{} was not applied: {}", setting.flag, setting.reason));
+    }
+    if effective.keeps_no_cache && row.test.n_depth > Tokens::ZERO {
+        all.push("-d was not applied: an encoder or a diffusion model keeps no cache".to_owned());
+    }
+    (!all.is_empty()).then(|| all.join("; "))
 }
 
 fn contention(record: &Record, row: &Row, conditions: &Conditions) -> Option<String> {

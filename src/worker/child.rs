@@ -16,7 +16,7 @@ use super::protocol::{Failure, Hello, MARKER, Reply, VERSION};
 use super::shop::Shop;
 use crate::engine;
 use crate::error::{Error, IoContext, Result};
-use crate::native::{log, system};
+use crate::native::{limits, log, system};
 
 /// Lines of stderr that explain an abort.
 const LAST_WORDS: usize = 3;
@@ -173,7 +173,7 @@ impl Worker {
             .iter()
             .map(|line| format!("; {}", source_folders.replace_all(line.trim(), "$1")))
             .collect();
-        Error::Engine(format!("the engine's process {ending}{words}"))
+        Error::Engine(limits::explain(format!("the engine's process {ending}{words}")))
     }
 }
 

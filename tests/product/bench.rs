@@ -247,3 +247,53 @@ fn a_record_holds_no_token_and_no_user_name() {
         "{record}"
     );
 }
+
+#[test]
+fn sql_is_appended_to_the_table_of_any_llama_bench_and_leaves_it_as_it_was() {
+    let sandbox = Sandbox::with_model();
+    let ran = sandbox.run(&format!("bench -m m.gguf {QUICK} -o sql -oe json")).exits(0);
+    let rows: Value = serde_json::from_str(&ran.stderr).unwrap();
+    let sqlite = |database: &str, script: &str| {
+        sandbox.write("script.sql", script);
+        let mut command = std::process::Command::new("sqlite3");
+        command.arg(sandbox.path(database));
+        command.stdin(std::fs::File::open(sandbox.path("script.sql")).unwrap());
+        Ran::from(command.output().expect("sqlite3 is installed")).exits(0).stdout
+    };
+
+    // Each of these tables lacks most of our columns, and has one that we lack.
+    for (database, column, ours) in [("old.db", "use_mmap", "1"), ("new.db", "load_mode", "auto")] {
+        sqlite(
+            database,
+            &format!(
+                "CREATE TABLE llama_bench (avg_ts REAL, mine TEXT, {column}, n_gen INTEGER);
+                 CREATE INDEX by_test ON llama_bench (n_gen);
+                 INSERT INTO llama_bench VALUES ('7.5', 'kept', 'theirs', '128');"
+            ),
+        );
+        sqlite(database, &ran.stdout.repeat(2));
+        let appended = format!("0||{ours}\n8||{ours}\n").repeat(2);
+        assert_eq!(
+            sqlite(
+                database,
+                &format!("SELECT n_gen, mine, {column} FROM llama_bench ORDER BY rowid;")
+            ),
+            format!("128|kept|theirs\n{appended}")
+        );
+        let rate = sqlite(database, "SELECT avg_ts FROM llama_bench WHERE rowid = 2;");
+        let share = rate.trim().parse::<f64>().unwrap() / rows[0]["avg_ts"].as_f64().unwrap();
+        assert!((share - 1.0).abs() < 1e-9);
+        assert_eq!(sqlite(database, ".indexes"), "by_test\n");
+        assert_eq!(sqlite(database, "SELECT engine FROM llm_dyno;"), "llama\n".repeat(4));
+    }
+
+    sqlite("ours.db", &ran.stdout);
+    sqlite(
+        "ours.db",
+        "INSERT INTO llama_bench (use_mmap, load_mode, repack) VALUES (1, 'auto', 1);",
+    );
+    assert_eq!(
+        sqlite("ours.db", "SELECT engine, synthetic FROM llama_bench;"),
+        "llama|1\nllama|1\n|\n"
+    );
+}

@@ -1,5 +1,7 @@
 //! Tests of the library and the command line on tiny synthetic models. One binary links the engines once.
 
+#[cfg(target_os = "linux")]
+mod applied;
 mod architecture;
 mod bad_input;
 mod bench;
@@ -19,6 +21,7 @@ mod hub_like_llama_cpp;
 mod interrupted;
 mod making;
 mod memory;
+mod model_kinds;
 mod multimodal;
 #[cfg(target_os = "linux")]
 mod nvidia;

@@ -264,6 +264,10 @@ impl CandleLoader {
             placement: vec![limits.target.placed(limits.layers + 1)],
             graph_parts: None,
             ignored_window: limits.ignored_window,
+            scratch_offset_bytes: None,
+            keeps_no_cache: false,
+            load_mode: None,
+            unapplied: Vec::new(),
         };
         // Only main memory can be counted.
         let weights = usage.filter(|_| device.is_cpu()).map(|usage| usage.kept());

@@ -18,6 +18,7 @@ use crate::native::backend;
 use crate::native::context::Context;
 use crate::native::graph::Tap;
 use crate::native::model::{self as native, Allocation};
+use crate::native::threads;
 use crate::record::{
     Drafting, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Speculation, Test,
 };
@@ -99,7 +100,7 @@ impl LlamaLoader {
         allocation: Allocation,
         context: impl FnOnce(Rc<native::Model>, &Settings, Tokens) -> Result<Context>,
     ) -> Result<running::Llama> {
-        crate::native::system::set_priority(settings.scheduling.priority)?;
+        threads::set_priority(settings.scheduling.priority)?;
         let settings = Settings { load: self.place(settings, capacity)?, ..settings.clone() };
         let context = context(self.weights_for(&settings, allocation)?, &settings, capacity)?;
         Ok(running::Llama::new(context, settings, self.model.info.facts.weight_bytes()))
@@ -120,6 +121,7 @@ impl LlamaLoader {
             .filter(|name| !(cfg!(target_os = "macos") && name.starts_with("MTL")));
         named.try_for_each(|name| backends::require_feature(name))?;
         backends::refuse_silent_fallback(&settings.load)?;
+        threads::check(settings)?;
         let most = MAX_SEQUENCES.min(settings.n_batch.0).min(settings.n_ubatch.0);
         if settings.n_parallel > most {
             return Err(Error::Unsupported(format!(
@@ -177,6 +179,10 @@ impl Loader for LlamaLoader {
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
         let weights = self.weights_for(settings, Allocation::SizesOnly)?;
         let context = Context::new(weights, settings, test.context())?;
+        running::check_room(&context, test.n_depth, test.n_prompt)?;
+        if context.has_cache() {
+            context.model().check_context(test.context())?;
+        }
         memory::account(&context, settings, self.model.info.facts.weight_bytes()).map(Some)
     }
 

@@ -7,7 +7,7 @@ use crate::engine::{Capabilities, Engine, Speculative};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::native::context::{Context, Entry, StatePart};
-use crate::native::system;
+use crate::native::{system, threads};
 use crate::record::{Effective, HostMemory, Memory, Settings, Switch};
 use crate::units::{Bytes, Tokens};
 
@@ -52,14 +52,33 @@ fn uses_flash_attention(asked: Switch, log: &str) -> bool {
     asked != Switch::Off && !turned_off
 }
 
+/// Refuses `count` tokens for each sequence at `position` where llama.cpp would abort on them.
+pub(super) fn check_room(context: &Context, position: Tokens, count: Tokens) -> Result<()> {
+    if context.has_cache() {
+        return context.model().check_context(position + count);
+    }
+    let batch = context.batch_size().min(count.count() * context.sequences() as usize);
+    if batch > context.ubatch().count() {
+        return Err(Error::Unsupported(format!(
+            "an encoder or a diffusion model computes a batch at once, so {batch} tokens need \
+             -ub {batch}, or -b {}",
+            context.ubatch()
+        )));
+    }
+    context.model().check_context(count.min(Tokens(batch as u32)))
+}
+
 impl Llama {
     pub fn new(context: Context, settings: Settings, stored_weights: Bytes) -> Self {
         let (model, log) = (context.model(), context.creation_log());
+        let (load_mode, unapplied_load_mode) = model.fallback().cloned().unzip();
+        let mut unapplied = threads::unapplied(&settings);
+        unapplied.extend(unapplied_load_mode);
         let effective = Effective {
             description: Some(model.description()),
             n_ctx: Some(context.capacity()),
             n_ubatch: Some(context.ubatch()),
-            n_threads: context.threads(),
+            n_threads: threads::granted(context.threads()),
             flash_attn: uses_flash_attention(settings.flash_attn, log),
             type_k: settings.cache_types().0,
             type_v: settings.cache_types().1,
@@ -67,6 +86,10 @@ impl Llama {
             placement: memory::placement(&context, stored_weights),
             graph_parts: Some(context.graph_parts()),
             ignored_window: None,
+            scratch_offset_bytes: context.scratch_offset(),
+            keeps_no_cache: !context.has_cache(),
+            load_mode,
+            unapplied,
         };
         let caches = cache_sizes(log);
         Self {
@@ -88,11 +111,18 @@ impl Llama {
     /// Feeds the first `sequences` sequences.
     fn decode(&mut self, tokens: &[u32], sequences: u32) -> Result<Tokens> {
         let (start, each) = (self.position.0, tokens.len() as u32 / sequences);
-        let mut entries = tokens.iter().zip(0..).map(|(&token, index): (_, u32)| Entry {
-            token,
-            sequence: index / each,
-            position: Tokens(start + index % each),
-            wants_logits: index % each == each - 1,
+        let (has_cache, batch_size) = (self.context.has_cache(), self.context.batch_size() as u32);
+        let mut entries = tokens.iter().zip(0..).map(|(&token, index): (_, u32)| {
+            let in_sequence = index % each;
+            // Without a cache, each batch is a text of its own, and starts at position 0.
+            let position =
+                if has_cache { start + in_sequence } else { in_sequence.min(index % batch_size) };
+            Entry {
+                token,
+                sequence: index / each,
+                position: Tokens(position),
+                wants_logits: in_sequence == each - 1,
+            }
         });
         while self.context.decode(&mut entries)? > 0 {}
         Ok(Tokens(each))
@@ -124,7 +154,8 @@ impl Llama {
 
     pub(super) fn take_mark(&mut self) -> Result<Mark> {
         let traits = self.context.model().traits();
-        let overwrites = traits.recurrent || traits.windowed || self.caches.is_none();
+        let overwrites = self.context.has_cache()
+            && (traits.recurrent || traits.windowed || self.caches.is_none());
         let sequences =
             if overwrites && self.position > Tokens::ZERO { self.context.sequences() } else { 0 };
         let states =
@@ -153,7 +184,8 @@ impl Llama {
             return Ok(());
         }
         Err(Error::Unsupported(
-            "an encoder, or a model in embeddings mode, generates no text".into(),
+            "an encoder, a diffusion model or a model in embeddings mode predicts no next token"
+                .into(),
         ))
     }
 }
@@ -168,9 +200,8 @@ impl Engine for Llama {
             sequences: self.context.sequences(),
             vocabulary: self.context.model().vocabulary_size(),
             first_token: self.context.model().first_token(),
-            fast_fill_is_neutral: self.caches.is_some()
-                && self.seed_is_readable
-                && self.effective.is_cpu_only(),
+            fast_fill_is_neutral: !self.context.has_cache()
+                || self.caches.is_some() && self.seed_is_readable && self.effective.is_cpu_only(),
         }
     }
 
@@ -179,15 +210,9 @@ impl Engine for Llama {
     }
 
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
-        if !self.context.has_cache()
-            && (self.position > Tokens::ZERO || tokens.len() > self.context.ubatch().count())
-        {
-            return Err(Error::Unsupported(
-                "an encoder has no cache: it takes one prompt of at most -ub tokens, with -n 0"
-                    .into(),
-            ));
-        }
-        let fed = self.decode(tokens, self.context.sequences())?;
+        let sequences = self.context.sequences();
+        check_room(&self.context, self.position, Tokens(tokens.len() as u32 / sequences))?;
+        let fed = self.decode(tokens, sequences)?;
         self.position += fed;
         self.checkpoint.note(tokens);
         Ok(())
@@ -233,7 +258,11 @@ impl Engine for Llama {
 
     fn fill_fast(&mut self, seed: &[u32], depth: Tokens) -> Result<()> {
         self.clear()?;
-        if self.seed.is_none() && self.context.has_cache() {
+        if !self.context.has_cache() {
+            self.position = depth;
+            return Ok(());
+        }
+        if self.seed.is_none() {
             self.decode(seed, 1)?;
             self.seed = Some(self.context.save(0, StatePart::Whole)?);
             self.clear()?;

@@ -1,6 +1,7 @@
 //! llama-bench's rows, with ours added, as JSON fields, CSV and SQL.
 
 pub(super) mod read;
+mod sql;
 
 use serde_json::{Value, json};
 
@@ -92,10 +93,11 @@ pub(super) fn cpu_mask(cpus: &[usize]) -> String {
     (0..digits).rev().fold("0x".to_owned(), |mask, place| format!("{mask}{:x}", digit(place)))
 }
 
-/// llama-bench's settings. Flash attention, cache types and threads are as the engine resolved them.
+/// llama-bench's settings. Flash attention, cache types, threads and the load mode are as the engine resolved them.
 pub fn settings(row: &Row) -> Value {
     let (asked, effective) = (&row.settings, row.effective.as_ref());
     let (load, scheduling) = (&asked.load, &asked.scheduling);
+    let load_mode = effective.and_then(|effective| effective.load_mode).unwrap_or(load.load_mode);
     let joined = |parts: Vec<String>, separator: &str, none: &str| {
         if parts.is_empty() { none.to_owned() } else { parts.join(separator) }
     };
@@ -122,10 +124,10 @@ pub fn settings(row: &Row) -> Value {
         "devices": load.devices.clone().map_or("auto".to_owned(), |devices| joined(devices, "/", "none")),
         "tensor_split": joined(load.shares().iter().map(|share| format!("{share:.2}")).collect(), "/", "0.00"),
         "tensor_buft_overrides": joined(load.tensor_overrides.iter().map(|(pattern, buffer)| format!("{pattern}={buffer}")).collect(), ";", "none"),
-        "load_mode": load.load_mode,
+        "load_mode": load_mode,
         "lazy_mode": load.lazy_mode,
-        "use_mmap": matches!(load.load_mode, LoadMode::Auto | LoadMode::Mmap | LoadMode::MmapMlock),
-        "use_direct_io": load.load_mode == LoadMode::DirectIo,
+        "use_mmap": matches!(load_mode, LoadMode::Auto | LoadMode::Mmap | LoadMode::MmapMlock),
+        "use_direct_io": load_mode == LoadMode::DirectIo,
         "embeddings": asked.embeddings,
         "no_op_offload": u8::from(asked.no_op_offload),
         "no_host": load.no_host,
@@ -250,53 +252,7 @@ pub fn csv(rows: &[Fields]) -> String {
 }
 
 pub fn sql(rows: &[Fields]) -> String {
-    let Some(first) = rows.first() else { return String::new() };
-    // By name where a value can be absent, so that a later import finds the right type.
-    let column = |(name, value): (&String, &Value)| {
-        let kind = match value {
-            _ if name.ends_with("_ts")
-                || name.starts_with("ts_")
-                || name.contains("joule")
-                || name.ends_with("_cpus")
-                || value.is_f64() =>
-            {
-                "REAL"
-            }
-            _ if ["_ns", "_bytes", "_number", "_layers", "_timed", "_suspected", "_only"]
-                .iter()
-                .any(|end| name.ends_with(end)) =>
-            {
-                "INTEGER"
-            }
-            Value::Number(_) | Value::Bool(_) => "INTEGER",
-            _ => "TEXT",
-        };
-        format!("  {name} {kind}")
-    };
-    let literal = |value: &Value| match value {
-        Value::Null => "NULL".to_owned(),
-        Value::Bool(flag) => u8::from(*flag).to_string(),
-        // Line ends are spelled out, since the sqlite3 shell reads by lines.
-        Value::String(text) => format!(
-            "'{}'",
-            text.replace('\'', "''")
-                .replace('\n', "'||char(10)||'")
-                .replace('\r', "'||char(13)||'")
-        ),
-        number => number.to_string(),
-    };
-    let mut script = format!(
-        "CREATE TABLE IF NOT EXISTS llama_bench (\n{}\n);\n\n",
-        Vec::from_iter(scalars(first).map(column)).join(",\n")
-    );
-    for row in rows {
-        let (names, values): (Vec<_>, Vec<_>) =
-            scalars(row).map(|(name, value)| (name.as_str(), literal(value))).unzip();
-        script += &format!(
-            "INSERT INTO llama_bench ({}) VALUES ({});\n",
-            names.join(", "),
-            values.join(", ")
-        );
-    }
-    script
+    let without_lists =
+        |row| scalars(row).map(|(name, value)| (name.clone(), value.clone())).collect();
+    sql::script(&Vec::from_iter(rows.iter().map(without_lists)))
 }

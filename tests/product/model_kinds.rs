@@ -1,0 +1,130 @@
+//! Models that are not plain decoders: encoders, diffusion models, and learned positions.
+
+use candle_core::quantized::gguf_file::{self, Value};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{Device, Tensor};
+use llm_dyno::units::Tokens;
+use llm_dyno::{EngineKind, Rig, Test};
+
+use crate::support::{Sandbox, settings};
+
+const WIDTH: usize = 32;
+const VOCABULARY: usize = 64;
+const POSITIONS: usize = 128;
+
+/// The matrices of one layer with their rows, and its norms, by architecture.
+fn tensors(architecture: &str) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
+    let square = |names: &'static str| names.split(' ').map(|name| (name, WIDTH));
+    let mut matrices = vec![("token_embd", VOCABULARY)];
+    let norms = match architecture {
+        "bert" | "gpt2" => {
+            matrices.extend([("position_embd", POSITIONS), ("blk.0.attn_qkv", 3 * WIDTH)]);
+            matrices.extend(square("blk.0.attn_output blk.0.ffn_up blk.0.ffn_down"));
+            if architecture == "bert" {
+                "token_embd_norm blk.0.attn_output_norm blk.0.layer_output_norm"
+            } else {
+                "output_norm blk.0.attn_norm blk.0.ffn_norm"
+            }
+        }
+        "dream" => {
+            matrices.extend(square("blk.0.attn_q blk.0.attn_k blk.0.attn_v blk.0.attn_output"));
+            matrices.extend(square("blk.0.ffn_gate blk.0.ffn_up blk.0.ffn_down"));
+            "output_norm blk.0.attn_norm blk.0.ffn_norm"
+        }
+        other => panic!("no layout for {other}"),
+    };
+    (matrices, norms.split(' ').collect())
+}
+
+/// Writes `ARCHITECTURE.gguf`, with one layer, no tokenizer, and weights of about this `size`.
+fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
+    let mut metadata = vec![
+        ("general.architecture".to_owned(), Value::String(architecture.into())),
+        ("tokenizer.ggml.model".to_owned(), Value::String("no_vocab".into())),
+        ("tokenizer.ggml.token_type_count".to_owned(), Value::U32(1)),
+        (format!("{architecture}.attention.layer_norm_epsilon"), Value::F32(1e-5)),
+        (format!("{architecture}.attention.layer_norm_rms_epsilon"), Value::F32(1e-5)),
+    ];
+    for (key, count) in [
+        ("vocab_size", VOCABULARY),
+        ("context_length", POSITIONS),
+        ("embedding_length", WIDTH),
+        ("feed_forward_length", WIDTH),
+        ("block_count", 1),
+        ("attention.head_count", 1),
+    ] {
+        metadata.push((format!("{architecture}.{key}"), Value::U32(count as u32)));
+    }
+
+    let (matrices, norms) = tensors(architecture);
+    let mut shapes = Vec::new();
+    let with_rows = norms.iter().map(|&name| (name, WIDTH, vec![WIDTH]));
+    for (name, rows, shape) in
+        with_rows.chain(matrices.iter().map(|&(name, rows)| (name, rows, vec![rows, WIDTH])))
+    {
+        shapes.push((format!("{name}.weight"), shape));
+        if architecture != "dream" && !name.ends_with("_embd") {
+            shapes.push((format!("{name}.bias"), vec![rows]));
+        }
+    }
+    let weights = Vec::from_iter(shapes.iter().map(|(_, shape)| {
+        let values = (Tensor::randn(0f32, 1.0, &shape[..], &Device::Cpu).unwrap() * size).unwrap();
+        QTensor::quantize(&values, GgmlDType::F32).unwrap()
+    }));
+
+    let metadata = Vec::from_iter(metadata.iter().map(|(key, value)| (key.as_str(), value)));
+    let named = Vec::from_iter(shapes.iter().map(|(name, _)| name.as_str()).zip(&weights));
+    let mut file = std::fs::File::create(sandbox.path(&format!("{architecture}.gguf"))).unwrap();
+    gguf_file::write(&mut file, &metadata, &named).unwrap();
+}
+
+#[test]
+fn encoders_and_diffusion_models_run_the_lines_that_llama_bench_runs() {
+    let sandbox = Sandbox::new();
+    for architecture in ["bert", "dream"] {
+        write_model(&sandbox, architecture, 0.1);
+        for flags in
+            ["-p 128 -n 8", "-p 16 -n 8 -embd 1", "-p 200 -n 200 -b 64 -ub 64", "-p 8 -n 4 -np 2"]
+        {
+            let line = format!("bench -m {architecture}.gguf {flags} -d 0,96 -r 2 -t 1 -o json");
+            let ran = sandbox.run(&line).exits(0);
+            assert_eq!(ran.column("status"), ["ok"; 4], "{line}");
+            let ignores_depth = ran.column("concerns").into_iter();
+            let ignores_depth =
+                ignores_depth.map(|it| it.as_str().unwrap().contains("not-applied"));
+            assert_eq!(Vec::from_iter(ignores_depth), [false, false, true, true], "{line}");
+        }
+        sandbox
+            .run(&format!("bench -m {architecture}.gguf -p 128 -n 0 -ub 64"))
+            .refuses(&["at once", "-ub 128"]);
+    }
+}
+
+#[test]
+fn the_work_of_a_model_without_a_cache_is_checked() {
+    let sandbox = Sandbox::new();
+    for architecture in ["bert", "dream"] {
+        write_model(&sandbox, architecture, f64::NAN);
+        let ran = sandbox.run(&format!("bench -m {architecture}.gguf -p 8 -n 4 -r 1 -t 1 -o json"));
+        for error in ran.exits(1).column("error") {
+            assert!(error.as_str().unwrap().contains("not finite"), "{architecture}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_context_beyond_learned_positions_is_refused_by_name() {
+    let sandbox = Sandbox::new();
+    write_model(&sandbox, "gpt2", 0.1);
+    write_model(&sandbox, "bert", 0.1);
+    let reason = "position embeddings for 128 tokens";
+    let ran = sandbox.run("bench -m gpt2.gguf -p 0 -n 8 -d 120,121 -r 1 -t 1 -o json").exits(1);
+    assert_eq!(ran.column("status"), ["ok", "failed"]);
+    assert!(ran.column("error")[1].as_str().unwrap().contains(reason), "{ran:?}");
+    sandbox.run("bench -m bert.gguf -p 129 -n 0").refuses(&[reason]);
+
+    let model = sandbox.model("gpt2.gguf");
+    let mut rig = Rig::open(&model, &settings(EngineKind::Llama), Tokens(256)).unwrap();
+    assert!(rig.time(Test::decode(129)).unwrap_err().to_string().contains(reason));
+    rig.time(Test::decode(128)).unwrap();
+}
