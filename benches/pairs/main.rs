@@ -2,7 +2,10 @@
 
 mod bare;
 mod own_time;
+mod passes;
 mod peer;
+mod program;
+mod turns;
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -35,6 +38,8 @@ enum Study {
         #[arg(allow_hyphen_values = true)]
         flags: Vec<String>,
     },
+    /// Our rates beside llama-bench's or another llm-dyno's, with the two programs taking short turns
+    Turns(turns::Options),
     /// The rates of two of our command lines, each `run` without sampling or `bench`, as separate runs
     Commands { ours: String, baseline: String },
     /// The seconds of one of our command lines, run in an empty folder, and the engine's part of them
@@ -204,6 +209,7 @@ fn main() -> Result<()> {
     let short = [Test::prefill(32), Test::decode(4)];
     match &arguments.study {
         Study::Peer { llama_bench, flags } => peer::compare(arguments.pairs, llama_bench, flags),
+        Study::Turns(options) => turns::compare(options, arguments.loads),
         Study::Commands { ours, baseline } => {
             let ratio = |_| {
                 pair(|| rate_of(ours), || rate_of(baseline)).map(|(ours, theirs)| ours / theirs)
@@ -238,6 +244,7 @@ fn main() -> Result<()> {
             let settings = Settings { n_parallel: *sequences, ..llama };
             let mut backend = llama_cpp_2::llama_backend::LlamaBackend::init()?;
             backend.void_logs();
+            llm_dyno::internals::fix_scratch_buffers()?;
             arguments.race(
                 short,
                 || plain(model, &settings),
