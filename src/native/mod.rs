@@ -3,6 +3,7 @@
 
 pub mod allocations;
 pub mod backend;
+pub mod buffers;
 pub mod context;
 #[cfg(any(feature = "cupti", test))]
 pub mod cupti;

@@ -343,6 +343,7 @@ impl Model {
                 has_heads: sys::llama_model_n_layer_nextn(self.raw) > 0,
                 spatial_positions: [sys::LLAMA_ROPE_TYPE_MROPE, sys::LLAMA_ROPE_TYPE_IMROPE]
                     .contains(&rope),
+                encoder_only: !sys::llama_model_has_decoder(self.raw),
                 encoder_decoder: sys::llama_model_has_encoder(self.raw)
                     && sys::llama_model_has_decoder(self.raw),
             }
@@ -359,6 +360,8 @@ pub struct Traits {
     pub windowed: bool,
     /// Cache cells carry x and y beside their position (M-RoPE).
     pub spatial_positions: bool,
+    /// T5's encoder by itself, which llama.cpp gives a cache that it never reads.
+    pub encoder_only: bool,
     pub encoder_decoder: bool,
     /// For multi-token prediction.
     pub has_heads: bool,

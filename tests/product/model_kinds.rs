@@ -10,6 +10,7 @@ use crate::support::{Sandbox, settings};
 
 const WIDTH: usize = 32;
 const VOCABULARY: usize = 64;
+const BUCKETS: usize = 32;
 const POSITIONS: usize = 128;
 
 /// The matrices of one layer with their rows, and its norms, by architecture.
@@ -30,6 +31,11 @@ fn tensors(architecture: &str) -> (Vec<(&'static str, usize)>, Vec<&'static str>
             matrices.extend(square("blk.0.attn_q blk.0.attn_k blk.0.attn_v blk.0.attn_output"));
             matrices.extend(square("blk.0.ffn_gate blk.0.ffn_up blk.0.ffn_down"));
             "output_norm blk.0.attn_norm blk.0.ffn_norm"
+        }
+        "t5encoder" => {
+            matrices.extend(square("enc.blk.0.attn_q enc.blk.0.attn_k enc.blk.0.attn_v"));
+            matrices.extend(square("enc.blk.0.attn_o enc.blk.0.ffn_up enc.blk.0.ffn_down"));
+            "enc.output_norm enc.blk.0.attn_norm enc.blk.0.ffn_norm"
         }
         other => panic!("no layout for {other}"),
     };
@@ -52,6 +58,7 @@ fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
         ("feed_forward_length", WIDTH),
         ("block_count", 1),
         ("attention.head_count", 1),
+        ("attention.relative_buckets_count", BUCKETS),
     ] {
         metadata.push((format!("{architecture}.{key}"), Value::U32(count as u32)));
     }
@@ -63,9 +70,12 @@ fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
         with_rows.chain(matrices.iter().map(|&(name, rows)| (name, rows, vec![rows, WIDTH])))
     {
         shapes.push((format!("{name}.weight"), shape));
-        if architecture != "dream" && !name.ends_with("_embd") {
+        if ["bert", "gpt2"].contains(&architecture) && !name.ends_with("_embd") {
             shapes.push((format!("{name}.bias"), vec![rows]));
         }
+    }
+    if architecture == "t5encoder" {
+        shapes.push(("enc.blk.0.attn_rel_b.weight".to_owned(), vec![BUCKETS, 1]));
     }
     let weights = Vec::from_iter(shapes.iter().map(|(_, shape)| {
         let values = (Tensor::randn(0f32, 1.0, &shape[..], &Device::Cpu).unwrap() * size).unwrap();
@@ -103,7 +113,7 @@ fn encoders_and_diffusion_models_run_the_lines_that_llama_bench_runs() {
 #[test]
 fn the_work_of_a_model_without_a_cache_is_checked() {
     let sandbox = Sandbox::new();
-    for architecture in ["bert", "dream"] {
+    for architecture in ["bert", "dream", "t5encoder"] {
         write_model(&sandbox, architecture, f64::NAN);
         let ran = sandbox.run(&format!("bench -m {architecture}.gguf -p 8 -n 4 -r 1 -t 1 -o json"));
         for error in ran.exits(1).column("error") {

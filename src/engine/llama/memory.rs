@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Result;
 use crate::native::backend;
-use crate::native::context::{BufferUse, CACHE_STEP, Context};
+use crate::native::buffers::BufferUse;
+use crate::native::context::{CACHE_STEP, Context};
 use crate::record::{DeviceMemory, Memory, Placed, Settings};
 use crate::units::{Bytes, Tokens};
 

@@ -87,7 +87,7 @@ impl Llama {
             graph_parts: Some(context.graph_parts()),
             ignored_window: None,
             scratch_offset_bytes: context.scratch_offset(),
-            keeps_no_cache: !context.has_cache(),
+            keeps_no_cache: !context.has_cache() || model.traits().encoder_only,
             load_mode,
             unapplied,
         };
@@ -180,7 +180,7 @@ impl Llama {
     }
 
     fn require_cache(&self) -> Result<()> {
-        if self.context.has_cache() && !self.settings.embeddings {
+        if !self.effective.keeps_no_cache && !self.settings.embeddings {
             return Ok(());
         }
         Err(Error::Unsupported(
