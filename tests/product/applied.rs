@@ -113,12 +113,21 @@ fn weights_that_could_not_be_locked_are_not_reported_as_locked() {
 #[test]
 fn a_limit_on_the_address_space_is_named() {
     let sandbox = Sandbox::with_model();
-    // This cache takes 2 GB. Which allocation fails first depends on the limit.
-    for limit in [400_000, 700_000, 2_000_000] {
-        let words = "bench -m m.gguf -p 0 -n 1 -d 4000000 -r 1 -t 1";
-        let ran = run_after(&sandbox, &format!("ulimit -v {limit}; exec"), words);
-        assert!(ran.code != Some(0) && ran.stderr.contains("ulimit -v"), "{limit}: {ran:?}");
-    }
+    let run = |kibibytes: u32, depth: u32| {
+        run_after(
+            &sandbox,
+            &format!("ulimit -v {kibibytes}; exec"),
+            &format!("{QUICK} -t 1 -d {depth}"),
+        )
+    };
+    // This cache takes 2 GB, and llama.cpp reports that it cannot allocate it.
+    let ran = run(1_000_000, 4_000_000);
+    assert!(ran.code != Some(0) && ran.stderr.contains("ulimit -v"), "{ran:?}");
+
+    // Just under the least that will do, it aborts instead.
+    let mut runs = (0..=30).rev().map(|step| run(step * 10_000, 0));
+    let ran = runs.find(|ran| ran.code != Some(0)).unwrap();
+    assert!(ran.stderr.contains("ulimit -v"), "{ran:?}");
 }
 
 #[test]
