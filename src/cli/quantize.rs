@@ -4,9 +4,11 @@ use anyhow::Result;
 
 use super::Outcome;
 use super::models::{Force, ModelFlags};
-use super::output::Style;
+use super::output::{Style, say};
+use crate::files;
 use crate::model::{self, Quant, QuantizeOptions, Recipe};
 use crate::record::{EngineKind, default_threads};
+use crate::report::notes;
 
 /// Make a GGUF of another type, from a GGUF or safetensors
 #[derive(clap::Args)]
@@ -68,12 +70,12 @@ impl Quantize {
             Recipe { options, imatrix, threads: self.threads.unwrap_or_else(default_threads) };
         let store = self.models.hub.store();
         let source = store.get_for(&self.models.one_source()?, &[EngineKind::Llama])?;
-        self.style.print_made(&model::quantize(
-            &source.files,
-            &recipe,
-            &self.force.output(self.out),
-            store.progress,
-        )?)?;
+        let made =
+            model::quantize(&source.files, &recipe, &self.force.output(self.out), store.progress)?;
+        self.style.print_made(&made)?;
+        if let Some(cut) = source.info.facts.cut {
+            say("note", notes::about_cut(&files::name_of(&made.path), cut));
+        }
         Ok(Outcome::Fine)
     }
 }

@@ -59,7 +59,7 @@ impl Synth {
         let made = model::synthesize(&request, &self.force.output(self.out), store.progress)?;
         self.style.print_made(&made)?;
         if let Some(Lineage::Synth { cut: Some(cut), .. }) = made.manifest.lineage {
-            say("note", notes::about_cut(&files::name_of(&made.path), &cut.to_string()));
+            say("note", notes::about_cut(&files::name_of(&made.path), cut));
         }
         Ok(Outcome::Fine)
     }

@@ -90,7 +90,7 @@ pub struct Entry {
     pub decode_tok_s_per_stream: Option<f64>,
     pub ttft_ms: Option<f64>,
     pub memory_bytes: Option<Bytes>,
-    /// What must be resident, which only our own records know.
+    /// What must be resident, which only a record of `memory` says.
     pub required_bytes: Option<Bytes>,
     pub samples: Option<u64>,
     pub synthetic: bool,

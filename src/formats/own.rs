@@ -18,13 +18,11 @@ pub(super) fn row_entry(record: &Record, row: &Row) -> Result<(Entry, Setup), St
         .estimate(None)
         .filter(|_| is_cold_prompt)
         .map(|it| Vec::from_iter(it.pass_rates.iter().map(millis)));
-    let memory = row.memory.as_ref().filter(|_| row.error().is_none());
     let entry = Entry {
         format: "llm-dyno",
         model: Some(record.models[row.model].short_name().to_owned()),
         ttft_ms: times.and_then(|times| stats::median(&times)),
-        memory_bytes: memory.map(Memory::total),
-        required_bytes: memory.map(|memory| memory.required(&row.settings).total()),
+        memory_bytes: row.memory.as_ref().filter(|_| row.error().is_none()).map(Memory::total),
         ..entry
     };
     Ok((entry, setup))
@@ -114,7 +112,10 @@ pub(super) fn entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
             memory: sized.memory.clone(),
             ..Row::new(sized.model, sized.settings.clone(), test)
         };
-        row_entry(record, &row).map(|(entry, setup)| (Entry { test: None, ..entry }, setup))
+        let (entry, setup) = row_entry(record, &row)?;
+        let memory = sized.memory.as_ref().filter(|_| entry.error.is_none());
+        let required_bytes = memory.map(|memory| memory.required(&sized.settings).total());
+        Ok((Entry { test: None, required_bytes, ..entry }, setup))
     });
     let series = record.series.iter().filter_map(|series| series_entry(record, series));
     timed.map(|row| row_entry(record, row)).chain(series).chain(memory).collect()

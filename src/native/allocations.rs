@@ -63,6 +63,16 @@ pub fn watch<T>(work: impl FnOnce() -> T) -> (T, Option<Usage>) {
     (result, USAGE.replace(outer).filter(|_| installed))
 }
 
+/// The arrays of 16-bit and 32-bit values that `work` leaves allocated. It starts no count of its own,
+/// so it costs a timed span nothing, and gives `None` outside a [`watch`].
+pub fn floats_kept_by<T>(work: impl FnOnce() -> T) -> (T, Option<Bytes>) {
+    let before = USAGE.get();
+    let result = work();
+    let change =
+        before.zip(USAGE.get()).map(|(before, after)| after.net_floats - before.net_floats);
+    (result, change.map(|change| Bytes(change.max(0) as u64)))
+}
+
 // SAFETY: every call goes unchanged to the system allocator, and counting does not allocate.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::bench::label;
 use super::model_label;
-use crate::record::{DriftProbe, Fill, Record, Row, Status};
+use crate::record::{DriftProbe, Fill, LayerCut, Record, Row, Status};
 use crate::telemetry::{self, Warning};
 
 /// A line for each kind of doubt, with the evidence of the first row that has it.
@@ -47,14 +47,14 @@ pub fn notes(record: &Record) -> Vec<String> {
     about_models(record).into_iter().chain(about_rows).chain(drift(record)).collect()
 }
 
-/// Models that only drafted, and those without any result, need no note.
+/// A note for each synthetic model that has a rate or a size.
 fn about_models(record: &Record) -> BTreeSet<String> {
     let timed = record.rows.iter().filter(|row| row.estimate(None).is_some()).map(|row| row.model);
     let mut notes = BTreeSet::new();
     for model in BTreeSet::from_iter(timed.chain(record.memory.iter().map(|row| row.model))) {
         let (facts, name) = (&record.models[model].facts, record.models[model].short_name());
         if let Some(cut) = facts.cut {
-            notes.insert(about_cut(name, &cut.to_string()));
+            notes.insert(about_cut(name, cut));
         } else if facts.synthetic {
             notes.insert(format!(
                 "{name} has random weights: its rates and memory are those of its shapes and types, and its output means nothing"
@@ -64,8 +64,7 @@ fn about_models(record: &Record) -> BTreeSet<String> {
     notes
 }
 
-/// `cut` is such as `2 of 80 layers`.
-pub fn about_cut(name: &str, cut: &str) -> String {
+pub fn about_cut(name: &str, cut: LayerCut) -> String {
     format!(
         "{name} has random weights and only {cut}: its rates, its memory and the context that fits are not the real model's"
     )

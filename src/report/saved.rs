@@ -93,7 +93,7 @@ fn lines_of<'a>(file: &'a str, a: &'a Entry, b: &'a Entry) -> impl Iterator<Item
 /// What the intervals rest on.
 fn notes_on_intervals(lines: &[Line], drift: f64) -> Vec<String> {
     let mut notes = vec![format!(
-        "the runs did not take turns, so each interval allows for a drift of {} between them; a live `compare` tells smaller changes apart, and so does a lower --drift on a machine that is known to be steady",
+        "the runs did not take turns, so each interval allows for a drift of {} between them; a live comparison tells smaller changes apart, and so does a lower --drift on a machine that is known to be steady",
         percent(drift)
     )];
     let lacks_spread =

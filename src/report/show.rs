@@ -70,12 +70,7 @@ pub fn table(rows: &[Shown]) -> Table {
         each().map(|entry| entry.ttft_ms.map(|millis| format!("{millis:.1}"))),
     );
     table.sparse("memory", each().map(|entry| entry.memory_bytes));
-    table.sparse(
-        "must be resident",
-        each().map(|entry| {
-            entry.required_bytes.filter(|_| entry.test.is_none() && !entry.has_rate())
-        }),
-    );
+    table.sparse("must be resident", each().map(|entry| entry.required_bytes));
     let marks = Vec::from_iter(each().map(|entry| entry.marks().join("; ")));
     if marks.iter().any(|marks| !marks.is_empty()) {
         table.left("remarks", marks);

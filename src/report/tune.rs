@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{Table, add_settings, interval, model_label, or_absent, plain};
 use crate::formats::{Fields, fields, flags, llama_bench};
 use crate::record::{Fate, Ranked, Record, Row, Status, Tuning};
+use crate::stats::{Ratio, Verdict};
 
 fn add_rows(table: &mut Table, record: &Record, rows: &[&Row]) {
     table.left("model", rows.iter().map(|row| model_label(&record.models, row.model)));
@@ -39,7 +40,14 @@ fn advice(record: &Record, tuning: &Tuning) -> String {
         return format!("The defaults fail: {reason}");
     }
     let Some(gain) = tuning.gain(record) else {
-        return "Keep the defaults: no candidate is known to be faster.".into();
+        let may_be_faster = |ranked: &Ranked| {
+            let is_open =
+                |ratio: Ratio| ratio.verdict(tuning.rules.margin) == Verdict::Inconclusive;
+            ranked.in_final.is_some_and(|ratio| ratio.value > 1.0 && is_open(ratio))
+        };
+        let is_open = tuning.ranking(record).iter().any(may_be_faster);
+        let hint = if is_open { " A larger --budget may tell the ties apart." } else { "" };
+        return format!("Keep the defaults: no candidate is known to be faster.{hint}");
     };
     let change = |ratio: f64| format!("{:+.1}%", 100.0 * (ratio - 1.0));
     let range = gain.interval.map(|(low, high)| format!(" ({} to {})", change(low), change(high)));

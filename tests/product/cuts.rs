@@ -77,7 +77,8 @@ fn a_cut_stays_one_when_it_is_converted_quantized_or_cut_again() {
     let sandbox = with_config();
     sandbox.run("synth config.json --layers 2 --format safetensors --out folder").exits(0);
     sandbox.run("quantize -m folder --quant F16 --out f16.gguf").exits(0);
-    sandbox.run("quantize -m f16.gguf --quant Q8_0 --out q8.gguf").exits(0);
+    let quantized = sandbox.run("quantize -m f16.gguf --quant Q8_0 --out q8.gguf").exits(0);
+    assert!(quantized.stderr.contains(CUT), "{}", quantized.stderr);
     sandbox.run("synth folder --layers 1 --out one.gguf").exits(0);
     sandbox.run("synth config.json --layers 8 --out whole.gguf").exits(0);
     for name in ["folder", "f16.gguf", "q8.gguf"] {

@@ -85,6 +85,7 @@ fn candles_cache_is_counted_from_its_allocations() {
             _ => 2 * 40 * cell,
         };
         assert_eq!(ran.column("kv_bytes"), [expected], "{family}");
+        assert_eq!(ran.column("repacked_bytes"), [0], "{family}");
     }
 }
 
@@ -119,10 +120,10 @@ fn what_must_be_resident_is_what_a_real_process_holds() {
     for (name, layers) in [("small.gguf", 1), ("large.gguf", 9)] {
         let shape =
             json!({ "num_hidden_layers": layers, "hidden_size": 1024, "intermediate_size": 4096 });
-        sandbox.synth_from(&tiny::merged(tiny::config("llama"), shape), "Q4_0", name);
+        sandbox.synth_from(&tiny::merged(tiny::config("llama"), shape), "Q4_K_M", name);
     }
     // The difference between two models leaves out the program's own memory.
-    for flags in ["", "-mmp 0", "--repack 0"] {
+    for flags in ["", "-mmp 0", "--repack 0", "-e candle"] {
         let command =
             format!("memory -m small.gguf,large.gguf -c 16 --resident -t 1 {flags} -o json");
         let ran = sandbox.run(&command).exits(0);

@@ -38,6 +38,8 @@ pub struct Candle {
     logits: Vec<f32>,
     /// What loading left allocated.
     weights: Option<Bytes>,
+    /// What all prompts and steps left allocated. Absent once one of them ran uncounted.
+    kept_by_feeding: Option<Bytes>,
 }
 
 impl Candle {
@@ -66,6 +68,7 @@ impl Candle {
             output: None,
             logits: Vec::new(),
             weights,
+            kept_by_feeding: Some(Bytes::ZERO),
         }
     }
 
@@ -153,7 +156,15 @@ impl Engine for Candle {
                 self.limits.family.name, self.position
             )));
         }
-        self.forward(tokens, chunk.count().max(1)).map_err(failed)
+        let (result, kept) =
+            allocations::floats_kept_by(|| self.forward(tokens, chunk.count().max(1)));
+        let logits =
+            self.output.as_ref().map_or(0, |it| it.elem_count() * it.dtype().size_in_bytes());
+        self.kept_by_feeding = self
+            .kept_by_feeding
+            .zip(kept)
+            .map(|(earlier, kept)| earlier + kept - Bytes(logits as u64));
+        result.map_err(failed)
     }
 
     fn synchronize(&mut self) -> Result<()> {
@@ -212,7 +223,10 @@ impl Engine for Candle {
         }
         let (Some(freed), Some(loaded)) = (freed, self.weights) else { return Ok(None) };
         let (at_loading, for_context) = self.preallocated(n_ctx);
+        // candle repacks a weight when it first uses it, so the copies are what stays beside the cache.
+        let grown_cache = freed + (for_context - at_loading);
         let device = DeviceMemory {
+            repacked_bytes: self.kept_by_feeding.take().map(|kept| kept - grown_cache),
             device: CPU.into(),
             weights_bytes: Some(loaded - at_loading),
             kv_bytes: Some(freed + for_context),
