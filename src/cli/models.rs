@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::files::Existing;
 use crate::model::{HubAccess, HubModel, Output, Source, Store};
@@ -44,33 +44,45 @@ impl HubFlags {
 }
 
 impl ModelFlags {
-    /// `named` is a repository that was given without its flag.
-    pub fn sources(&self, named: Option<&HubModel>) -> Result<Vec<Source>> {
-        // A comma separates names, unless it is part of a file's.
-        let names = self.model.iter().flat_map(|list| {
-            if Path::new(list).exists() { vec![list.as_str()] } else { list.split(',').collect() }
-        });
-        let mut sources = names.map(str::parse).collect::<Result<Vec<Source>, _>>()?;
-        let mut repositories: Vec<_> = named.into_iter().chain(&self.hf_repo).cloned().collect();
-        if let ([only], files @ 2..) = (repositories.as_slice(), self.hf_file.len()) {
-            repositories = vec![only.clone(); files];
+    /// The models of `-m`, and then those of `-hf`. `positional` is a repository that the command
+    /// took without a flag.
+    pub fn sources(&self, positional: Option<&HubModel>) -> Result<Vec<Source>> {
+        let mut sources = Vec::new();
+        for value in &self.model {
+            // A comma separates names, unless it is part of an existing file's name.
+            if Path::new(value).exists() {
+                sources.push(value.parse()?);
+                continue;
+            }
+            for name in value.split(',') {
+                sources.push(name.parse()?);
+            }
         }
-        ensure!(
-            self.hf_file.is_empty() || self.hf_file.len() == repositories.len(),
-            "-hff needs one -hf, or one for each file"
-        );
-        for (repository, file) in repositories.iter_mut().zip(&self.hf_file) {
-            repository.file = Some(file.clone());
-        }
-        sources.extend(repositories.into_iter().map(Source::Hub));
+        sources.extend(self.hub_models(positional)?.into_iter().map(Source::Hub));
         Ok(sources)
     }
 
-    pub fn one_source(&self) -> Result<Source> {
-        match <[Source; 1]>::try_from(self.sources(None)?) {
-            Ok([source]) => Ok(source),
-            Err(_) => bail!("name one model, with -m or -hf"),
+    /// Pairs each `-hff` with its repository. A single repository serves for all the files.
+    fn hub_models(&self, positional: Option<&HubModel>) -> Result<Vec<HubModel>> {
+        let mut models = Vec::from_iter(positional.cloned());
+        models.extend_from_slice(&self.hf_repo);
+        if self.hf_file.is_empty() {
+            return Ok(models);
         }
+        if let [only] = models.as_slice() {
+            models = vec![only.clone(); self.hf_file.len()];
+        }
+        ensure!(models.len() == self.hf_file.len(), "-hff needs one -hf, or one for each file");
+        for (model, file) in models.iter_mut().zip(&self.hf_file) {
+            model.file = Some(file.clone());
+        }
+        Ok(models)
+    }
+
+    pub fn one_source(&self) -> Result<Source> {
+        let mut sources = self.sources(None)?;
+        ensure!(sources.len() == 1, "name one model, with -m or -hf");
+        Ok(sources.remove(0))
     }
 }
 

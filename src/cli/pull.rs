@@ -31,10 +31,10 @@ impl Pull {
     pub fn run(self) -> Result<Outcome> {
         let mut sources = self.models.sources(self.repository.as_ref())?;
         ensure!(sources.len() <= 1, "name one model");
-        let manifest = self.out.map(|path| self.force.output(path));
-        self.style.print_made(
-            &self.models.hub.store().pull(&sources.pop().unwrap_or_default(), manifest)?,
-        )?;
+        let source = sources.pop().unwrap_or_default();
+        let manifest_output = self.out.map(|path| self.force.output(path));
+        let pulled = self.models.hub.store().pull(&source, manifest_output)?;
+        self.style.print_made(&pulled)?;
         Ok(Outcome::Fine)
     }
 }

@@ -26,12 +26,16 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> Result<Outcome> {
-        let listings =
-            self.manifests.iter().map(|path| Listing::read(path)).collect::<Result<Vec<_>, _>>()?;
+        let mut listings = Vec::new();
+        for path in &self.manifests {
+            listings.push(Listing::read(path)?);
+        }
         let files: Vec<_> = listings.iter().flat_map(|listing| listing.files.clone()).collect();
         let mut findings = manifest::verify(&files, Progress::Shown);
-        for listing in listings.iter().filter(|_| self.rebuild) {
-            findings.extend(manifest::rebuild(listing, Progress::Shown)?);
+        if self.rebuild {
+            for listing in &listings {
+                findings.extend(manifest::rebuild(listing, Progress::Shown)?);
+            }
         }
         self.style.print(|| report::models::findings_table(&findings), &findings)?;
         Ok(Outcome::failed_if(findings.iter().any(|finding| finding.status != Verdict::Ok)))

@@ -1,4 +1,4 @@
-//! SHA-256 of files: in parallel, in constant memory, and remembered while a file is untouched.
+//! SHA-256 of files: in parallel, in constant memory, and remembered while a file is unchanged.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -19,11 +19,13 @@ use crate::units::{Bytes, Sha256};
 /// Small enough to still be in the CPU's cache when it is hashed.
 const BUFFER: usize = 256 << 10;
 
-/// The coarsest clock among file systems. A file can change again within it and keep its times.
-const CLOCK_STEP: Duration = Duration::from_secs(2);
-/// Enough where both times are from one clock that counts parts of a second.
-const FINE_STEP: Duration = Duration::from_millis(50);
+/// File systems store times in steps, of up to two seconds on FAT. A file that changes twice within
+/// one step keeps its times, so a hash is remembered only for a file that is older than a step.
+const COARSE_TIME_STEP: Duration = Duration::from_secs(2);
+/// A safe step for file systems that store fractions of a second.
+const FINE_TIME_STEP: Duration = Duration::from_millis(50);
 
+/// Feeds everything that `source` holds into `digest`.
 pub(super) fn update(
     digest: &mut impl Digest,
     source: impl Read,
@@ -57,7 +59,8 @@ pub(super) fn of_file(path: &Path, bar: &ProgressBar) -> Result<Sha256> {
     of_range(path, 0..u64::MAX, bar)
 }
 
-/// Maps on all cores. It keeps off rayon's global pool, whose size is candle's thread count.
+/// Runs `work` on each item, on all cores. It has a pool of its own, because starting rayon's global
+/// pool would fix the number of threads that candle later runs with.
 pub(super) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let threads = items.len().min(num_cpus::get());
     if threads < 2 {
@@ -70,7 +73,7 @@ pub(super) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R 
     pool.install(|| items.par_iter().with_max_len(1).map(&work).collect())
 }
 
-/// One hash for a model: its file's, or that of its shards' hex digests, a line each.
+/// A model's hash is that of its only file, or of a text with each shard's hex digest on a line.
 pub(super) fn of_shards(shards: &[Sha256]) -> Sha256 {
     match shards {
         [only] => *only,
@@ -78,7 +81,7 @@ pub(super) fn of_shards(shards: &[Sha256]) -> Sha256 {
     }
 }
 
-/// What changes whenever a file's content does.
+/// A file's size, times and inode. At least one of them changes whenever its content does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Stamp {
     size: Bytes,
@@ -107,44 +110,52 @@ impl Stamp {
     }
 }
 
-fn note_of(path: &Path) -> Result<PathBuf> {
-    let key = Sha256::of(path.canonicalize().cannot("read", path)?.as_os_str().as_encoded_bytes());
+/// The file in our cache that holds the stamp and the hash which `path` had when it was last hashed.
+fn cache_entry(path: &Path) -> Result<PathBuf> {
+    let absolute = path.canonicalize().cannot("read", path)?;
+    let key = Sha256::of(absolute.as_os_str().as_encoded_bytes());
     Ok(files::cache_folder().join("hashes").join(key.to_string()))
 }
 
-/// Without the note, the next run only takes longer.
 fn remember(path: &Path, stamp: Stamp, sha256: Sha256) {
-    let write =
-        |note: PathBuf| files::write_json_lazily(&note, &(stamp, sha256), Existing::Replace);
-    let _ = note_of(path).and_then(write);
+    if let Ok(entry) = cache_entry(path) {
+        // A failure is ignored, since the next run then just hashes the file again.
+        let _ = files::write_json_lazily(&entry, &(stamp, sha256), Existing::Replace);
+    }
 }
 
-/// Keeps the hash of a file of our own that was hashed as `before`, and has just been moved to `path`.
+/// Remembers the hash of a file that we wrote, hashed, and then moved to `path`.
+/// `before` is its stamp from before it was hashed.
 pub(super) fn remember_moved(path: &Path, before: &Stamp, sha256: Sha256) {
-    let step = if before.modified.subsec_nanos() == 0 { CLOCK_STEP } else { FINE_STEP };
-    if let Ok(now) = Stamp::of(path)
-        && now == (Stamp { changed: now.changed, ..before.clone() })
-        && before.modified + step < now.changed
-    {
+    let Ok(now) = Stamp::of(path) else { return };
+    // Moving a file sets its change time, and nothing else.
+    let was_only_moved = now == Stamp { changed: now.changed, ..before.clone() };
+    let has_fractions = before.modified.subsec_nanos() != 0;
+    let step = if has_fractions { FINE_TIME_STEP } else { COARSE_TIME_STEP };
+    let is_old_enough = before.modified + step < now.changed;
+    if was_only_moved && is_old_enough {
         remember(path, now, sha256);
     }
 }
 
-/// Hashes the files that have changed since they were last hashed.
+/// The hash of each file. Only those that have changed since they were last hashed are read.
 pub(super) fn remembered(paths: &[PathBuf], progress: Progress) -> Result<Vec<Sha256>> {
     let bar = progress.bytes("hashing".into(), Bytes::ZERO);
-    let hash = |path: &PathBuf| {
-        let stamp = Stamp::of(path)?;
-        match files::read_json::<(Stamp, Sha256)>(&note_of(path)?) {
-            Ok((noted, sha256)) if noted == stamp => return Ok(sha256),
-            _ => bar.inc_length(stamp.size.0),
-        }
-        let had_settled = stamp.changed + CLOCK_STEP < since_epoch(SystemTime::now());
-        let sha256 = of_file(path, &bar)?;
-        if had_settled {
-            remember(path, stamp, sha256);
-        }
-        Ok(sha256)
-    };
-    in_parallel(paths, hash).into_iter().collect()
+    in_parallel(paths, |path| recall_or_hash(path, &bar)).into_iter().collect()
+}
+
+fn recall_or_hash(path: &Path, bar: &ProgressBar) -> Result<Sha256> {
+    let stamp = Stamp::of(path)?;
+    if let Ok((earlier, sha256)) = files::read_json::<(Stamp, Sha256)>(&cache_entry(path)?)
+        && earlier == stamp
+    {
+        return Ok(sha256);
+    }
+    bar.inc_length(stamp.size.0);
+    let is_old_enough = stamp.changed + COARSE_TIME_STEP < since_epoch(SystemTime::now());
+    let sha256 = of_file(path, bar)?;
+    if is_old_enough {
+        remember(path, stamp, sha256);
+    }
+    Ok(sha256)
 }

@@ -1,78 +1,18 @@
 //! From the name of a model to files that an engine can load.
 
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use super::hub::{Hub, cache};
+use super::hub::{Hub, HubAccess, HubModel, cache};
 use super::local::CONFIG;
-use super::manifest::{Detail, FileSet, Manifest};
+use super::manifest::{Detail, Manifest};
 use super::purpose::Purpose;
-use super::{
-    HubAccess, HubModel, Made, Model, ModelFiles, Output, Quant, Recipe, ollama, quantize,
-};
+use super::source::{Source, default_model};
+use super::{Made, Model, ModelFiles, Output, Quant, Recipe, ollama, quantize};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::progress::Progress;
-use crate::record::{EngineKind, Format, ModelInfo, Origin};
+use crate::record::{EngineKind, Format, ModelInfo};
 use crate::units::Sha256;
-
-const DEFAULT_MANIFEST: &str = include_str!("../../models/SmolLM2-135M-Instruct.json");
-const DEFAULT_QUANT: &str = "Q4_0";
-
-fn default_model() -> (Origin, FileSet) {
-    let manifest: Manifest =
-        serde_json::from_str(DEFAULT_MANIFEST).expect("the pinned manifest is valid");
-    let origin = manifest.contents.origin.clone().expect("the pinned manifest has an origin");
-    (origin, manifest.contents)
-}
-
-/// Where a model comes from. It parses from what `-m` takes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Source {
-    /// SmolLM2-135M-Instruct at a pinned commit, as Q4_0.
-    #[default]
-    Default,
-    /// A GGUF, a safetensors file, any shard of either, or a folder with one model.
-    Path(PathBuf),
-    /// `NAME[:TAG]` in Ollama's store.
-    Ollama(String),
-    Hub(HubModel),
-}
-
-impl Source {
-    /// The model's name in records.
-    fn name(&self) -> String {
-        match self {
-            Self::Default => format!("hf:{}:{DEFAULT_QUANT}", default_model().0.repository),
-            Self::Path(path) => path.display().to_string(),
-            Self::Ollama(name) => format!("ollama:{name}"),
-            Self::Hub(model) => format!("hf:{model}"),
-        }
-    }
-
-    /// The quant that the name asks for.
-    fn quant(&self) -> Option<&str> {
-        match self {
-            Self::Default => Some(DEFAULT_QUANT),
-            Self::Hub(model) => model.quant.as_deref(),
-            Self::Path(_) | Self::Ollama(_) => None,
-        }
-    }
-}
-
-impl FromStr for Source {
-    type Err = Error;
-
-    /// Reads a path, `ollama:NAME[:TAG]` or `hf:OWNER/REPO[:QUANT][@REVISION]`.
-    fn from_str(text: &str) -> Result<Self> {
-        match text.split_once(':') {
-            Some(("ollama", name)) => Ok(Self::Ollama(name.to_owned())),
-            Some(("hf", model)) => model.parse().map(Self::Hub),
-            _ if text.is_empty() => Err(Error::Usage("the model's name is empty".into())),
-            _ => Ok(Self::Path(text.into())),
-        }
-    }
-}
 
 /// Gets models, downloading and making what the caches lack.
 #[derive(Clone, Default)]
@@ -147,7 +87,7 @@ impl Store {
     fn quantize_as_named(&self, model: Model, source: &Source) -> Result<Model> {
         match source.quant() {
             Some(quant) if model.files.format == Format::Safetensors => {
-                self.derive(model, quant.parse()?)
+                self.make_gguf(model, quant.parse()?)
             }
             _ => Ok(model),
         }
@@ -156,12 +96,12 @@ impl Store {
     /// The model in a form that `engine` reads: llama.cpp gets safetensors as an F16 GGUF.
     pub fn for_engine(&self, model: &Model, engine: EngineKind) -> Result<Model> {
         match (engine, model.files.format) {
-            (EngineKind::Llama, Format::Safetensors) => self.derive(model.clone(), Quant::F16),
+            (EngineKind::Llama, Format::Safetensors) => self.make_gguf(model.clone(), Quant::F16),
             _ => Ok(model.clone()),
         }
     }
 
-    /// Gets the very bytes that a record describes, by the name that it has for them.
+    /// Gets the model that a record describes, and fails if its name now leads to other bytes.
     pub(crate) fn get_again(&self, info: &ModelInfo) -> Result<Model> {
         let mut source: Source = info.name.parse()?;
         if let Source::Hub(model) = &mut source {
@@ -223,7 +163,7 @@ impl Store {
 
     /// Converts and quantizes into our cache. The file's name is a hash of everything that decides
     /// its bytes, so a later run finds it and does not make it again.
-    fn derive(&self, source: Model, quant: Quant) -> Result<Model> {
+    fn make_gguf(&self, source: Model, quant: Quant) -> Result<Model> {
         let recipe = Recipe::from(quant);
         let folder = files::cache_folder().join("models");
         let key = recipe.lineage(&source.files, &folder, self.progress)?.key();
@@ -233,8 +173,10 @@ impl Store {
         };
         let made = quantize(&source.files, &recipe, &output, self.progress)?;
         let files = ModelFiles::find(&made.path)?;
-        let model = Model::identify(source.info.name, files, source.info.origin, self.progress)?;
-        Ok(Model { given: source.given, ..model })
+        let mut model =
+            Model::identify(source.info.name, files, source.info.origin, self.progress)?;
+        model.source_files = source.source_files;
+        Ok(model)
     }
 }
 

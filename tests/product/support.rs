@@ -155,15 +155,15 @@ pub fn logits(engine: &mut dyn Engine, tokens: &[u32]) -> Vec<f32> {
     engine.logits().unwrap().to_vec()
 }
 
-/// The 32 likeliest tokens after a prompt.
+/// Generates 32 tokens after a prompt, always taking the likeliest.
 pub fn greedy(engine: &mut dyn Engine, prompt: &[u32]) -> Vec<u32> {
-    let mut chosen: Vec<u32> = Vec::new();
+    let mut chosen = Vec::new();
+    let mut input = prompt.to_vec();
     for _ in 0..32 {
-        let logits = logits(engine, chosen.last().map_or(prompt, std::slice::from_ref));
-        chosen.extend(
-            (0..logits.len() as u32)
-                .max_by(|&a, &b| logits[a as usize].total_cmp(&logits[b as usize])),
-        );
+        let logits = logits(engine, &input);
+        let likeliest = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]));
+        input = vec![likeliest.unwrap() as u32];
+        chosen.extend(&input);
     }
     chosen
 }
@@ -181,17 +181,17 @@ pub fn split_gguf(source: &Path, stem: &Path) {
     let content = Content::read(&mut file).unwrap();
     let names = Vec::from_iter(content.tensor_infos.keys());
     for (number, half) in names.chunks(names.len().div_ceil(2)).enumerate() {
-        let marks = [
+        let split_keys = [
             ("split.no", Value::U16(number as u16)),
             ("split.count", Value::U16(2)),
             ("split.tensors.count", Value::I32(names.len() as i32)),
         ];
-        let own = content
-            .metadata
-            .iter()
-            .filter(|_| number == 0)
-            .map(|(key, value)| (key.as_str(), value));
-        let metadata: Vec<_> = own.chain(marks.iter().map(|(key, value)| (*key, value))).collect();
+        // As with llama-gguf-split, only the first shard has the model's metadata.
+        let mut metadata = Vec::new();
+        if number == 0 {
+            metadata.extend(content.metadata.iter().map(|(key, value)| (key.as_str(), value)));
+        }
+        metadata.extend(split_keys.iter().map(|(key, value)| (*key, value)));
         let tensors = Vec::from_iter(
             half.iter()
                 .map(|name| content.tensor(&mut file, name, &candle_core::Device::Cpu).unwrap()),

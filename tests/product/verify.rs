@@ -27,23 +27,19 @@ fn a_checksum_file_reads_the_same_however_it_was_saved() {
     sandbox.write(&format!("store/{name}"), "weights");
     let sha256 = Sha256::of("weights").to_string();
     let plain = format!("{sha256}  {name}\n");
-    let utf16 = format!("\u{feff}{sha256}  .\\{}\r\n", name.replace('/', "\\"))
-        .encode_utf16()
-        .flat_map(u16::to_le_bytes)
-        .collect();
-    let texts = [
-        format!("\u{feff}{plain}"),
-        format!("# sums\r\n{} *./{name}", sha256.to_uppercase()),
-        format!("SHA256 ({name}) = {sha256}\nSIZE ({name}) = 7\n"),
-        plain,
+    let from_windows = format!("\u{feff}{sha256}  .\\{}\r\n", name.replace('/', "\\"));
+    let versions: [Vec<u8>; 5] = [
+        format!("\u{feff}{plain}").into(),
+        format!("# sums\r\n{} *./{name}", sha256.to_uppercase()).into(),
+        format!("SHA256 ({name}) = {sha256}\nSIZE ({name}) = 7\n").into(),
+        from_windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        plain.into(),
     ];
-    for saved in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+    for saved in versions {
         sandbox.write("store/SUMS", &saved);
         let ran = sandbox.run("verify store/SUMS -o json").exits(0);
-        assert_eq!(
-            (ran.column("path"), ran.column("status")),
-            (vec![json!(format!("store/{name}"))], vec![json!("ok")])
-        );
+        assert_eq!(ran.column("path"), [format!("store/{name}")]);
+        assert_eq!(ran.column("status"), ["ok"]);
     }
 }
 

@@ -16,6 +16,8 @@ const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 /// A GGUF with one of these in its name is no model of its own, but a projector or a draft head.
 const SIDECAR_WORDS: [&str; 6] = ["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
 
+const NO_MODEL: &str = "it holds neither GGUF files nor a safetensors model";
+
 /// The file that stands for a model: its only weights file, or its first shard.
 #[derive(Debug)]
 pub(super) struct Choice {
@@ -114,8 +116,6 @@ fn by_quant(paths: &[&str], quant: &str) -> Result<Choice, String> {
         Err(unknown) => Err(unknown.to_string()),
     }
 }
-
-const NO_MODEL: &str = "it holds neither GGUF files nor a safetensors model";
 
 fn by_default(paths: &[&str]) -> Result<Choice, String> {
     let ggufs = gguf_models(paths);

@@ -1,6 +1,6 @@
 //! Checksum files: GNU (`HASH  name`) and BSD (`SHA256 (name) = HASH`), in hex or base64.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use base64::Engine;
 use regex::regex;
@@ -15,60 +15,78 @@ pub struct Checksum {
     pub size: Option<Bytes>,
 }
 
-fn digest(text: &str) -> Option<Sha256> {
-    let from_base64 =
-        || base64::engine::general_purpose::STANDARD.decode(text).ok()?.try_into().ok().map(Sha256);
-    text.parse().ok().or_else(from_base64)
+/// One line of a checksum file.
+struct Line {
+    /// The algorithm in upper case, or `SIZE` in a BSD ports file.
+    kind: String,
+    name: String,
+    value: String,
 }
 
-/// GNU starts a line with a backslash when it has escaped the name.
+fn parse_digest(text: &str) -> Option<Sha256> {
+    if let Ok(from_hex) = text.parse() {
+        return Some(from_hex);
+    }
+    let bytes = base64::engine::general_purpose::STANDARD.decode(text).ok()?;
+    bytes.try_into().ok().map(Sha256)
+}
+
+/// Undoes GNU's escapes for a backslash and the two line ends.
 fn unescape(name: &str) -> String {
     let pieces = name.split(r"\\").map(|piece| piece.replace(r"\n", "\n").replace(r"\r", "\r"));
     pieces.collect::<Vec<_>>().join(r"\")
 }
 
-/// A line that cannot be read is an error: skipping it would pass a file unchecked.
+fn parse_line(text: &str) -> Option<Line> {
+    let bsd = regex!(r"^(?<kind>[A-Za-z][\w/-]{1,15}) ?\((?<name>.*)\) ?= ?(?<value>\S+)$");
+    let gnu = regex!(r"^(?<value>\S+)(?:[ \t]+\*?(?<name>.+))?$");
+    // GNU starts a line with a backslash when it has escaped the name.
+    let is_escaped = text.starts_with('\\');
+    let text = text.strip_prefix('\\').unwrap_or(text);
+
+    let fields = bsd.captures(text).or_else(|| gnu.captures(text))?;
+    let field = |name| fields.name(name).map(|found| found.as_str());
+    let name = field("name").unwrap_or("");
+    Some(Line {
+        kind: field("kind").unwrap_or("SHA256").to_uppercase(),
+        name: if is_escaped { unescape(name) } else { name.to_owned() },
+        value: field("value")?.to_owned(),
+    })
+}
+
+/// A line that cannot be read is an error, since skipping it would let a file pass unchecked.
 pub fn parse(text: &str) -> Result<Vec<Checksum>, String> {
-    let bsd = regex!(r"^([A-Za-z][\w/-]{1,15}) ?\((.*)\) ?= ?(\S+)$");
-    let gnu = regex!(r"^(\S+)(?:[ \t]+\*?(.+))?$");
-    let (mut checksums, mut sizes, mut others) = (Vec::new(), HashMap::new(), Vec::new());
-    for (line, number) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..) {
+    let mut checksums = Vec::new();
+    let mut sizes = HashMap::new();
+    let mut named_in_other_lines = Vec::new();
+    // Old Mac files end their lines with a carriage return alone.
+    for (index, line) in text.lines().flat_map(|line| line.split('\r')).enumerate() {
+        let line = line.trim();
         if line.is_empty() || line.starts_with(['#', ';']) || line.starts_with("TIMESTAMP =") {
             continue;
         }
+        let number = index + 1;
         let malformed = || {
             format!(
                 "line {number} is not a SHA-256 checksum, and the file is no other kind of manifest"
             )
         };
-        let (line, is_escaped) = line.strip_prefix('\\').map_or((line, false), |rest| (rest, true));
-        let (kind, name, value) = match (bsd.captures(line), gnu.captures(line)) {
-            (Some(tagged), _) => {
-                (tagged[1].to_uppercase(), tagged.extract::<3>().1[1], tagged.extract::<3>().1[2])
-            }
-            (None, Some(plain)) => {
-                let field = |index| plain.get(index).map_or("", |found| found.as_str());
-                ("SHA256".to_owned(), field(2), field(1))
-            }
-            (None, None) => return Err(malformed()),
-        };
-        let name = if is_escaped { unescape(name) } else { name.to_owned() };
+        let Line { kind, name, value } = parse_line(line).ok_or_else(malformed)?;
         match kind.as_str() {
-            "SHA256" | "SHA2-256" | "SHA-256" => checksums.push(Checksum {
-                name,
-                sha256: digest(value).ok_or_else(malformed)?,
-                size: None,
-            }),
+            "SHA256" | "SHA2-256" | "SHA-256" => {
+                let sha256 = parse_digest(&value).ok_or_else(malformed)?;
+                checksums.push(Checksum { name, sha256, size: None });
+            }
             "SIZE" => {
                 sizes.insert(name.clone(), Bytes(value.parse().map_err(|_| malformed())?));
-                others.push(name);
+                named_in_other_lines.push(name);
             }
-            _ => others.push(name),
+            _ => named_in_other_lines.push(name),
         }
     }
-    let covered: std::collections::HashSet<_> =
-        checksums.iter().map(|checksum| &checksum.name).collect();
-    if let Some(name) = others.iter().find(|name| !covered.contains(name)) {
+
+    let with_sha256: HashSet<_> = checksums.iter().map(|checksum| &checksum.name).collect();
+    if let Some(name) = named_in_other_lines.iter().find(|name| !with_sha256.contains(name)) {
         return Err(format!("{name} is listed without a SHA-256"));
     }
     for checksum in &mut checksums {

@@ -1,19 +1,22 @@
 //! Checks files against what a manifest expects, always by reading them.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::{Expected, Lineage, Listing, TensorEntry, hash_tensors};
+use super::describe::hash_tensors;
+use super::expected::Expected;
+use super::stored::TensorEntry;
 use crate::error::{Error, Result};
-use crate::files::{self, Workshop};
-use crate::model::output::tool_version;
-use crate::model::{ModelFiles, Recipe, hash, local};
+use crate::files;
+use crate::model::{hash, local};
 use crate::progress::Progress;
-use crate::record::default_threads;
-use crate::units::Sha256;
+use crate::units::{Bytes, Sha256};
+
+/// How many of the differing tensors a finding's text names.
+const NAMED_TENSORS: usize = 8;
 
 /// Whether a file has the expected bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -33,7 +36,7 @@ pub struct Finding {
     pub expected_sha256: Sha256,
     pub sha256: Option<Sha256>,
     pub detail: Option<String>,
-    /// Where the manifest has tensor hashes: those that changed, went or came.
+    /// The tensors that were changed, removed or added. Known only if the manifest hashes tensors.
     pub differing_tensors: Option<Vec<String>>,
 }
 
@@ -44,7 +47,7 @@ pub fn verify(files: &[Expected], progress: Progress) -> Vec<Finding> {
     hash::in_parallel(files, |file| check(file, &bar))
 }
 
-fn check(expected: &Expected, bar: &ProgressBar) -> Finding {
+pub(super) fn check(expected: &Expected, bar: &ProgressBar) -> Finding {
     let path = &expected.path;
     let mut finding = Finding {
         path: path.clone(),
@@ -54,91 +57,82 @@ fn check(expected: &Expected, bar: &ProgressBar) -> Finding {
         detail: None,
         differing_tensors: None,
     };
-    // A device or a pipe may never end.
+    // Only regular files are read, since a device or a pipe may never end.
     if !path.is_file() {
         return finding;
     }
-    let (sha256, size) =
-        match hash::of_file(path, bar).and_then(|sha256| Ok((sha256, files::size(path)?))) {
-            Ok(found) => found,
-            Err(error) => return Finding { detail: Some(error.to_string()), ..finding },
-        };
+    let (sha256, size) = match hash_and_size(path, bar) {
+        Ok(found) => found,
+        Err(error) => return Finding { detail: Some(error.to_string()), ..finding },
+    };
     finding.sha256 = Some(sha256);
-    let wrong_size = expected.size.filter(|expected| *expected != size);
-    if sha256 == expected.sha256 && wrong_size.is_none() {
+
+    let mut details = Vec::new();
+    if let Some(expected_size) = expected.size
+        && expected_size != size
+    {
+        details.push(format!("{} bytes, not {}", size.0, expected_size.0));
+    } else if sha256 == expected.sha256 {
         return Finding { status: Verdict::Ok, ..finding };
     }
-    let mut details =
-        Vec::from_iter(wrong_size.map(|expected| format!("{} bytes, not {}", size.0, expected.0)));
-    if let Err(Error::BadFile { problem, .. }) = local::sniff(path)
-        && path
-            .extension()
-            .is_some_and(|extension| extension == "gguf" || extension == "safetensors")
-    {
+    if let Some(problem) = why_not_a_model(path) {
         details.push(problem);
     } else if !expected.tensors.is_empty() {
-        finding.differing_tensors =
-            hash_tensors(path, bar).ok().map(|found| differing(&expected.tensors, &found));
-        details.push(match finding.differing_tensors.as_deref() {
-            None => "its header cannot be read".to_owned(),
-            Some([]) => "only metadata changed; every tensor is the same".to_owned(),
-            Some(names) if names.len() > 8 => {
-                format!("{} tensors differ: {}, ...", names.len(), names[..8].join(", "))
+        match hash_tensors(path, bar) {
+            Ok(found) => {
+                let names = differing_tensors(&expected.tensors, &found);
+                details.push(summarize(&names));
+                finding.differing_tensors = Some(names);
             }
-            Some(names) => format!("tensors that differ: {}", names.join(", ")),
-        });
+            Err(_) => details.push("its header cannot be read".to_owned()),
+        }
     }
-    Finding {
-        status: Verdict::Mismatch,
-        detail: (!details.is_empty()).then(|| details.join("; ")),
-        ..finding
+    if !details.is_empty() {
+        finding.detail = Some(details.join("; "));
+    }
+    Finding { status: Verdict::Mismatch, ..finding }
+}
+
+fn hash_and_size(path: &Path, bar: &ProgressBar) -> Result<(Sha256, Bytes)> {
+    Ok((hash::of_file(path, bar)?, files::size(path)?))
+}
+
+/// For a file that is named like a model and is none, what it is instead, such as an HTML page.
+fn why_not_a_model(path: &Path) -> Option<String> {
+    let extension = path.extension()?;
+    if extension != "gguf" && extension != "safetensors" {
+        return None;
+    }
+    match local::sniff(path) {
+        Err(Error::BadFile { problem, .. }) => Some(problem),
+        _ => None,
     }
 }
 
-fn differing(expected: &[TensorEntry], found: &[TensorEntry]) -> Vec<String> {
+/// The tensors that were changed or removed, and then those that were added.
+fn differing_tensors(expected: &[TensorEntry], found: &[TensorEntry]) -> Vec<String> {
     let mut unmatched: HashMap<_, _> = found.iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let mut names: Vec<_> =
-        expected.iter().filter(|tensor| unmatched.remove(&tensor.name) != Some(tensor)).collect();
-    names.extend(found.iter().filter(|tensor| unmatched.contains_key(&tensor.name)));
-    names.into_iter().map(|tensor| tensor.name.clone()).collect()
+    let mut names = Vec::new();
+    for tensor in expected {
+        if unmatched.remove(&tensor.name) != Some(tensor) {
+            names.push(tensor.name.clone());
+        }
+    }
+    for tensor in found {
+        if unmatched.contains_key(&tensor.name) {
+            names.push(tensor.name.clone());
+        }
+    }
+    names
 }
 
-/// Checks the recorded source, quantizes it again, and compares the result with the manifest.
-pub fn rebuild(listing: &Listing, progress: Progress) -> Result<Vec<Finding>> {
-    let (Some(Lineage::Quantize { tool, source, imatrix, options }), [result]) =
-        (&listing.lineage, listing.files.as_slice())
-    else {
-        return Err(Error::bad_file(
-            &listing.path,
-            "only a manifest that `quantize` wrote can be rebuilt",
-        ));
-    };
-    let sources = source.expected(&listing.path);
-    let imatrix = imatrix.as_ref().and_then(|set| set.expected(&listing.path).pop());
-    let mut findings = verify(&Vec::from_iter(sources.iter().chain(&imatrix).cloned()), progress);
-    if findings.iter().any(|finding| finding.status != Verdict::Ok) {
-        return Ok(findings);
+fn summarize(differing: &[String]) -> String {
+    if differing.is_empty() {
+        "only metadata changed; every tensor is the same".to_owned()
+    } else if differing.len() > NAMED_TENSORS {
+        let first = differing[..NAMED_TENSORS].join(", ");
+        format!("{} tensors differ: {first}, ...", differing.len())
+    } else {
+        format!("tensors that differ: {}", differing.join(", "))
     }
-    let first = sources
-        .first()
-        .ok_or_else(|| Error::bad_file(&listing.path, "the lineage lists no source"))?;
-    let workshop = Workshop::beside(
-        &files::cache_folder().join(format!("rebuild-{}", result.sha256.short())),
-    )?;
-    let path = workshop.folder().join("draft");
-    let recipe = Recipe {
-        options: options.clone(),
-        imatrix: imatrix.map(|file| file.path),
-        threads: default_threads(),
-    };
-    recipe.run(&ModelFiles::find(&first.path)?, &path, progress)?;
-
-    let mut finding = check(&Expected { path, ..result.clone() }, &ProgressBar::hidden());
-    finding.path.clone_from(&result.path);
-    finding.detail = Some(match finding.status {
-        Verdict::Ok => "rebuilt from its source".to_owned(),
-        _ => format!("rebuilding gives other bytes; made by {tool}, rebuilt by {}", tool_version()),
-    });
-    findings.push(finding);
-    Ok(findings)
 }
