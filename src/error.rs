@@ -33,6 +33,9 @@ pub enum Error {
     /// The engine reported success, but its work did not pass a check.
     #[error("check failed: {0}")]
     Check(String),
+    /// A worker made no progress for longer than its work can explain, and was ended.
+    #[error("{0}")]
+    Stalled(String),
     #[error("interrupted")]
     Interrupted,
 }

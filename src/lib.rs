@@ -28,6 +28,7 @@ mod native;
 mod progress;
 pub mod record;
 mod report;
+mod scheduler;
 pub mod stats;
 pub mod study;
 pub mod telemetry;

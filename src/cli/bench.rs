@@ -1,16 +1,17 @@
-use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::measuring::{Measuring, Preset, nvml_library, print_notes};
+use super::measuring::{Measuring, Preset, nvml_library};
+use super::recorder::Recorder;
+use super::sweep_progress::SweepProgress;
 use super::test_flags::Tests;
 use super::{Outcome, lists, output, spelling};
+use crate::error::Error;
 use crate::formats::{Fields, llama_bench};
-use crate::progress::Progress;
-use crate::record::{Record, RecordFile, Sampling, Status};
+use crate::record::{RecordFile, Sampling};
 use crate::report::{self, Table};
-use crate::study::{Event, Inventory, RegistryPreset, Sweep};
+use crate::study::{Inventory, RegistryPreset, Sweep};
 use crate::units::Nanos;
 
 /// Time prefill and decode. Takes llama-bench's flags
@@ -138,137 +139,111 @@ impl Bench {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         if self.list_devices {
             let inventory = Inventory::take(nvml_library().as_deref());
-            return output::print(&report::machine::inventory_table(&inventory).to_string())
-                .map(|()| Outcome::Fine);
+            output::print(&report::machine::inventory_table(&inventory).to_string())?;
+            return Ok(Outcome::Fine);
         }
-        let (mut sweep, file) = match &self.resume {
-            Some(path) => {
-                self.reopen(path.clone(), words).map(|(sweep, file)| (sweep, Some(file)))?
+        match (&self.resume, self.dry_run) {
+            (Some(path), true) => self.print_plan(self.reopen(path.as_deref(), words)?.0),
+            (None, true) => self.print_plan(self.sweep(words)?),
+            (Some(path), false) => {
+                let (sweep, file) = self.reopen(path.as_deref(), words)?;
+                self.measure(sweep, Recorder::new(file))
             }
-            None => {
-                let file = (!self.dry_run)
-                    .then(|| RecordFile::create(&self.measuring.results))
-                    .transpose()?;
-                (self.sweep(words)?, file)
-            }
-        };
-        match file.filter(|_| !self.dry_run) {
-            Some(file) => self.measure(&mut sweep, file),
-            None => {
-                let plan = sweep.plan(&self.measuring.runner()?)?;
-                let record = sweep.record();
-                self.print(
-                    &report::bench::plan_table(record, &plan),
-                    &report::bench::plan_rows(record, &plan),
-                )?;
-                report::notes::errors(record).iter().for_each(|error| output::say("error", error));
-                Ok(Outcome::failed_if(record.has_failures()))
+            (None, false) => {
+                // The folder is tried first, since getting the models can take long.
+                let recorder = Recorder::in_folder(&self.measuring.results)?;
+                self.measure(self.sweep(words)?, recorder)
             }
         }
     }
 
-    fn preset(&self, words: &[String]) -> Result<Sweep> {
+    fn sweep(&self, words: &[String]) -> Result<Sweep> {
+        if self.work.preset.is_some() {
+            return self.preset_sweep(words);
+        }
+        let tests = self.work.tests.all()?;
+        Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
+    }
+
+    fn preset_sweep(&self, words: &[String]) -> Result<Sweep> {
         let cases = self.measuring.cases_from(Preset::on_llama(), 1)?;
         let [case] = cases.as_slice() else {
             bail!("--preset takes one model and one value of each setting")
         };
         let sampling =
             Sampling { repetitions: self.work.repetitions.or(Some(1)), ..self.work.sampling() };
-        let RegistryPreset { tests, expected } =
-            RegistryPreset::plan(case, &sampling, &self.measuring.runner()?)?;
-        output::say(
-            "note",
-            format!(
-                "by a short trial, this should take about {}",
-                indicatif::HumanDuration(expected)
-            ),
-        );
-        Ok(Sweep::new(&cases, &tests, sampling, words)?)
-    }
-
-    fn sweep(&self, words: &[String]) -> Result<Sweep> {
-        if self.work.preset.is_some() {
-            return self.preset(words);
+        let runner = self.measuring.runner()?;
+        let preset = RegistryPreset::plan(case, &runner)?;
+        // The estimate takes a trial, which a dry run must not make. It is also for the whole
+        // sweep, and says nothing about the rest of one that is resumed.
+        if !self.dry_run && self.resume.is_none() && !self.prints_results_on_stderr() {
+            let expected =
+                indicatif::HumanDuration(preset.expected_time(case, &sampling, &runner)?);
+            output::say("note", format!("by a short trial, this should take about {expected}"));
         }
-        let tests = self.work.tests.all()?;
-        Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
+        Ok(Sweep::new(&cases, &preset.tests(), sampling, words)?)
     }
 
-    fn reopen(&self, path: Option<PathBuf>, words: &[String]) -> Result<(Sweep, RecordFile)> {
-        let asked = (!names_no_cases(words)).then(|| self.sweep(words)).transpose()?;
-        let is_wanted = |record: &Record| asked.as_ref().is_none_or(|sweep| sweep.matches(record));
-        let path = path.map_or_else(
-            || RecordFile::newest_unfinished(&self.measuring.results, is_wanted),
-            Ok,
-        )?;
+    /// The sweep of an earlier record, with its finished rows, and that record's file.
+    fn reopen(&self, path: Option<&Path>, words: &[String]) -> Result<(Sweep, RecordFile)> {
+        let asked = if names_no_cases(words) { None } else { Some(self.sweep(words)?) };
+        let path = match path {
+            Some(path) => path.to_owned(),
+            None => RecordFile::newest_unfinished(&self.measuring.results, |record| {
+                asked.as_ref().is_none_or(|sweep| sweep.matches(record))
+            })?,
+        };
         let (file, record) = RecordFile::reopen(&path)?;
         let mut sweep = match asked {
             Some(sweep) => sweep,
-            None => Sweep::of_record(
-                &record,
-                self.measuring.models_of(&record).context(
-                    "cannot get the record's model; repeat the whole command with --resume",
-                )?,
-            )?,
+            None => {
+                let advice =
+                    "cannot get the record's model; repeat the whole command with --resume";
+                Sweep::of_record(&record, self.measuring.models_of(&record).context(advice)?)?
+            }
         };
         sweep.resume(record).with_context(|| path.display().to_string())?;
         Ok((sweep, file))
     }
 
-    fn measure(&self, sweep: &mut Sweep, mut file: RecordFile) -> Result<Outcome> {
-        const STEPS_PER_ROW: f64 = 100.0;
-        let finished = |record: &Record| {
-            record.rows.iter().filter(|row| row.status != Status::Pending).count() as f64
-        };
-        let (before, total) = (finished(sweep.record()), sweep.record().rows.len() as f64);
-        let bar = Progress::Shown
-            .bar("{bar:24} {eta} left, {wide_msg}", ((total - before) * STEPS_PER_ROW) as u64);
-        let mut has_begun = false;
-        let ran = sweep.run(&self.measuring.runner()?, &mut |record, event| match event {
-            Event::Ready => {
-                has_begun = true;
-                file.save(record)
-            }
-            Event::Turn { row, under_way } => {
-                bar.set_position(((finished(record) - before + under_way) * STEPS_PER_ROW) as u64);
-                bar.set_message(report::plain(&report::bench::label(record, row)));
-                Ok(())
-            }
-            Event::Finished { row } => {
-                let saved = file.save(record);
-                if self.progress {
-                    bar.suspend(|| {
-                        output::say(
-                            &report::plain(&report::bench::label(record, row)),
-                            report::bench::rate(&record.rows[row]),
-                        )
-                    });
-                }
-                saved
-            }
-        });
-        drop(bar);
-
+    fn print_plan(&self, mut sweep: Sweep) -> Result<Outcome> {
+        let plan = sweep.plan(&self.measuring.runner()?)?;
         let record = sweep.record();
-        let saved = if has_begun { file.save(record) } else { Ok(()) };
-        if has_begun || matches!(ran, Err(crate::error::Error::Interrupted)) {
-            self.print(&report::bench::table(record), &llama_bench::rows(record))?;
-        }
-        if has_begun && self.output_err.is_none_or(|format| format == Format::None) {
-            print_notes(record);
-            saved?;
-            output::say("record", file.path().display());
-            if !record.is_finished() {
-                output::say("note", "the same command with --resume goes on from here");
-            }
-        }
-        ran?;
+        let table = report::bench::plan_table(record, &plan);
+        let rows = report::bench::plan_rows(record, &plan);
+        output::print(&self.output.render(&table, &rows)?)?;
+        self.print_on_stderr(&table, &rows)?;
+        report::notes::errors(record).iter().for_each(|error| output::say("error", error));
         Ok(Outcome::failed_if(record.has_failures()))
     }
 
-    fn print(&self, table: &Table, rows: &[Fields]) -> Result<()> {
-        output::print(&self.output.render(table, rows)?)?;
-        Ok(std::io::stderr()
-            .write_all(self.output_err.unwrap_or(Format::None).render(table, rows)?.as_bytes())?)
+    fn measure(&self, mut sweep: Sweep, mut recorder: Recorder) -> Result<Outcome> {
+        let runner = self.measuring.runner()?;
+        recorder.is_quiet = self.prints_results_on_stderr();
+        let mut progress = SweepProgress::new(&mut recorder, sweep.record(), self.progress);
+        match sweep.run_with(&runner, &mut progress) {
+            Ok(()) | Err(Error::Interrupted) => {}
+            Err(error) => return Err(error.into()),
+        }
+
+        let record = sweep.record();
+        let can_be_resumed = recorder.has_started() && !record.is_finished();
+        let (table, rows) = (report::bench::table(record), llama_bench::rows(record));
+        let outcome = recorder.conclude(record, &self.output.render(&table, &rows)?, &runner);
+        if can_be_resumed && !self.prints_results_on_stderr() {
+            output::say("note", "the same command with --resume goes on from here");
+        }
+        self.print_on_stderr(&table, &rows)?;
+        outcome
+    }
+
+    fn prints_results_on_stderr(&self) -> bool {
+        self.output_err.is_some_and(|format| format != Format::None)
+    }
+
+    fn print_on_stderr(&self, table: &Table, rows: &[Fields]) -> Result<()> {
+        let text = self.output_err.unwrap_or(Format::None).render(table, rows)?;
+        output::write_results(std::io::stderr(), &text)
+            .context("cannot write the results to stderr")
     }
 }

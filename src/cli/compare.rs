@@ -2,14 +2,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::measuring::{Measuring, Preset, conclude};
-use super::output::{Style, say};
+use super::measuring::{Measuring, Preset};
+use super::output::{self, Style, say};
+use super::recorder::Recorder;
 use super::test_flags::Tests;
 use super::{Outcome, lists, spelling};
 use crate::files;
 use crate::formats::Document;
 use crate::progress::Progress;
-use crate::record::RecordFile;
 use crate::report;
 use crate::report::compare::Findings;
 use crate::study::{CompareStudy, QualityText};
@@ -20,7 +20,7 @@ use crate::units::{Nanos, Tokens};
 #[command(after_help = "The first value of each flag is the baseline. Examples:
   llm-dyno compare -m model.gguf -t 8,16
   llm-dyno compare -m f16.gguf,q8.gguf,q4.gguf --quality wiki.txt
-  llm-dyno compare -m model.gguf --with-binary ./llm-dyno-new --fail-if-slower 3%
+  llm-dyno compare -m model.gguf --baseline-binary ./llm-dyno-old --fail-if-slower 3%
   llm-dyno compare before.json after.json")]
 pub struct Compare {
     /// Saved results to compare instead: any that `show` reads
@@ -35,7 +35,10 @@ pub struct Compare {
     /// Exit with 1 if a rate is known to be lower than the baseline's by more than this
     #[arg(long, value_name = "PERCENT", value_parser = lists::percentage)]
     fail_if_slower: Option<f64>,
-    /// Another build of llm-dyno, which runs each variant too and is set against this one
+    /// An older build of llm-dyno. It runs each variant too, as the baseline for this build
+    #[arg(long, value_name = "PATH", conflicts_with = "with_binary")]
+    baseline_binary: Option<PathBuf>,
+    /// A newer build of llm-dyno. It runs each variant too, with this build as its baseline
     #[arg(long, value_name = "PATH")]
     with_binary: Option<PathBuf>,
     /// The most time for each test and each variant after the first [default: 19]
@@ -79,19 +82,19 @@ impl Compare {
         })
     }
 
-    /// Prints, and says whether the gate is shut.
-    fn show(&self, findings: &Findings) -> Result<bool> {
-        self.style.print(|| &findings.text, &findings.rows(self.fail_if_slower))?;
-        let unprinted =
-            findings.notes.iter().filter(|_| self.files.is_empty() || self.style.is_json());
-        unprinted.for_each(|note| say("note", note));
-        let Some(share) = self.fail_if_slower else { return Ok(false) };
+    fn render(&self, findings: &Findings) -> Result<String> {
+        self.style.render(|| &findings.text, &findings.rows(self.fail_if_slower))
+    }
+
+    /// Says on stderr what `--fail-if-slower` has found, and returns whether it fails the command.
+    fn report_gate(&self, findings: &Findings) -> bool {
+        let Some(share) = self.fail_if_slower else { return false };
         if let Some(line) = findings.undecided(share) {
             say("warning", line);
         }
         let regressions = findings.regressions(share);
         regressions.iter().for_each(|line| say("error", line));
-        Ok(!regressions.is_empty())
+        !regressions.is_empty()
     }
 
     fn saved(&self, words: &[String]) -> Result<Outcome> {
@@ -108,7 +111,12 @@ impl Compare {
         let drift = self.drift.unwrap_or(crate::stats::DEFAULT_DRIFT);
         let findings = report::saved::compare(&files[0], &files[1..], self.margin(), drift)?;
         let lacks_rate = findings.all.iter().any(|finding| finding.ratio.is_none());
-        Ok(Outcome::failed_if(self.show(&findings)? || lacks_rate))
+        output::print(&self.render(&findings)?)?;
+        // The table of saved results already has the notes below it.
+        if self.style.is_json() {
+            findings.notes.iter().for_each(|note| say("note", note));
+        }
+        Ok(Outcome::failed_if(self.report_gate(&findings) || lacks_rate))
     }
 
     pub fn run(self, words: &[String]) -> Result<Outcome> {
@@ -123,17 +131,27 @@ impl Compare {
             margin: self.margin(),
             threshold: self.fail_if_slower.map(|share| 1.0 - share),
             other_program: self.with_binary.as_deref().map(std::path::absolute).transpose()?,
+            baseline_program: self
+                .baseline_binary
+                .as_deref()
+                .map(std::path::absolute)
+                .transpose()?,
             quality: self.quality.as_ref().map(|path| self.quality(path)).transpose()?,
             ..defaults
         };
-        let file = RecordFile::create(&self.measuring.results)?;
+        let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let cases = self.measuring.cases_from(Preset::on_llama(), study.tests.len())?;
         let runner = self.measuring.runner()?;
-        let bar = Progress::Shown.bar("{elapsed} {pos} rounds", 0);
-        let record = study.run(&cases, &runner, words, &mut |_| bar.inc(1))?;
-        drop(bar);
-        let is_shut = self.show(&report::compare::live(&record))?;
-        let outcome = conclude(&record, file, &runner)?;
-        Ok(if is_shut { Outcome::Failed } else { outcome })
+        recorder.bar = Progress::Shown.bar("{elapsed} {pos} rounds", 0);
+        let record = study.run_with(&cases, &runner, words, &mut recorder)?;
+
+        let findings = report::compare::live(&record);
+        let outcome = recorder.conclude(&record, &self.render(&findings)?, &runner);
+        findings.notes.iter().for_each(|note| say("note", note));
+        let has_regression = self.report_gate(&findings);
+        Ok(match outcome? {
+            Outcome::Fine => Outcome::failed_if(has_regression),
+            other => other,
+        })
     }
 }

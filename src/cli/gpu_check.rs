@@ -2,11 +2,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::output::{Style, say};
+use super::output::Style;
+use super::recorder::Recorder;
 use super::{Outcome, measuring};
 use crate::model::Store;
 use crate::progress::Progress;
-use crate::record::RecordFile;
 use crate::report;
 use crate::study::GpuCheck;
 
@@ -38,15 +38,12 @@ pub struct CheckGpu {
 impl CheckGpu {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         let check = GpuCheck::on(self.device, self.rpc, self.layers, self.pairs.into())?;
-        let mut file = RecordFile::create(&self.results)?;
-        let record = check.run(
-            &Store { progress: Progress::Shown, ..Store::default() },
-            &measuring::runner(false)?,
-            words,
-        )?;
-        self.style.print(|| report::machine::checks_table(&record.checks), &record.checks)?;
-        file.save(&record)?;
-        say("record", file.path().display());
-        Ok(Outcome::failed_if(record.has_failures()))
+        let mut recorder = Recorder::in_folder(&self.results)?;
+        let store = Store { progress: Progress::Shown, ..Store::default() };
+        let runner = measuring::runner(false)?;
+        let record = check.run(&store, &runner, words, &mut recorder)?;
+        let results =
+            self.style.render(|| report::machine::checks_table(&record.checks), &record.checks)?;
+        recorder.conclude(&record, &results, &runner)
     }
 }

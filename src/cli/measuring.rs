@@ -1,20 +1,17 @@
 //! What the measuring commands share.
 
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
 use anyhow::Result;
 
-use super::Outcome;
 use super::grid::Grid;
 use super::models::ModelFlags;
-use super::output::say;
+use super::signals;
 use crate::model::manifest::Listing;
-use crate::model::{Model, Source};
-use crate::record::{EngineKind, Record, RecordFile, Settings};
-use crate::report::notes;
+use crate::model::{Model, Source, Store};
+use crate::record::{EngineKind, ModelInfo, Record, Redactor, Settings};
 use crate::study::{Case, Runner, check_row_count};
-use crate::worker::{Interrupt, Placement};
+use crate::worker::Placement;
 
 #[derive(clap::Args)]
 pub struct Measuring {
@@ -84,14 +81,15 @@ impl Measuring {
         Ok(self.manifest.iter().map(|path| Listing::read(path)).collect::<Result<_, _>>()?)
     }
 
+    /// The very models that a record was made with.
     pub fn models_of(&self, record: &Record) -> Result<Vec<Model>> {
         let (listings, store) = (self.listings()?, self.models.hub.store());
-        let models = record
-            .models
-            .iter()
-            .map(|info| store.get_again(info))
-            .collect::<Result<Vec<_>, _>>()?;
-        models.iter().try_for_each(|model| Listing::require(&listings, model))?;
+        let mut models = Vec::new();
+        for info in &record.models {
+            let model = find_again(&store, info)?;
+            Listing::require(&listings, &model)?;
+            models.push(model);
+        }
         Ok(models)
     }
 
@@ -100,35 +98,28 @@ impl Measuring {
     }
 }
 
-/// From here on, Ctrl-C stops the study and not the program.
-pub fn runner(verbose: bool) -> Result<Runner> {
-    static INTERRUPT: OnceLock<Interrupt> = OnceLock::new();
-    if INTERRUPT.get().is_none() {
-        ctrlc::set_handler(|| INTERRUPT.wait().raise())?;
+/// A record masks the names of the user and the host in a model's name. So each name that it may
+/// stand for is tried, and the model's hash decides.
+fn find_again(store: &Store, info: &ModelInfo) -> Result<Model> {
+    let mut first_error = None;
+    for name in Redactor::for_this_machine().possible_originals(&info.name) {
+        match store.get_again(&ModelInfo { name, ..info.clone() }) {
+            Ok(model) => return Ok(model),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
     }
-    let interrupt = INTERRUPT.get_or_init(Interrupt::default).clone();
+    Err(first_error.expect("at least one name is tried").into())
+}
+
+/// From here on, Ctrl-C and SIGTERM stop the study and not the program.
+pub fn runner(verbose: bool) -> Result<Runner> {
     Ok(Runner {
         placement: Placement::Workers { program: std::env::current_exe()?, verbose },
-        interrupt,
+        interrupt: signals::interrupt()?,
         nvml_library: nvml_library(),
     })
 }
 
 pub fn nvml_library() -> Option<PathBuf> {
     std::env::var_os("DYNO_NVML_LIBRARY").map(PathBuf::from)
-}
-
-pub fn print_notes(record: &Record) {
-    notes::notes(record).iter().for_each(|note| say("note", note));
-    notes::warnings(record).iter().for_each(|warning| say("warning", warning));
-    notes::errors(record).iter().for_each(|error| say("error", error));
-}
-
-/// What follows the results: notes, the record, and the exit code.
-pub fn conclude(record: &Record, mut file: RecordFile, runner: &Runner) -> Result<Outcome> {
-    print_notes(record);
-    file.save(record)?;
-    say("record", file.path().display());
-    runner.interrupt.check()?;
-    Ok(Outcome::failed_if(record.has_failures()))
 }

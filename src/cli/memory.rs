@@ -2,9 +2,9 @@ use anyhow::Result;
 
 use super::Outcome;
 use super::lists::{Range, values};
-use super::measuring::{Measuring, conclude};
+use super::measuring::Measuring;
 use super::output::Style;
-use crate::record::RecordFile;
+use super::recorder::Recorder;
 use crate::report;
 use crate::study::MemoryStudy;
 use crate::units::{Bytes, Tokens};
@@ -33,12 +33,13 @@ pub struct Memory {
 impl Memory {
     pub fn run(self, words: &[String]) -> Result<Outcome> {
         let contexts: Vec<_> = values(&self.ctx_size).into_iter().map(Tokens).collect();
-        let file = RecordFile::create(&self.measuring.results)?;
+        let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let cases = self.measuring.cases(contexts.len().max(1))?;
         let study = MemoryStudy { contexts, budget: self.budget, resident: self.resident };
         let runner = self.measuring.runner()?;
-        let record = study.run(&cases, &runner, words)?;
-        self.style.print(|| report::memory::table(&record), &report::memory::rows(&record))?;
-        conclude(&record, file, &runner)
+        let record = study.run_with(&cases, &runner, words, &mut recorder)?;
+        let results =
+            self.style.render(|| report::memory::table(&record), &report::memory::rows(&record))?;
+        recorder.conclude(&record, &results, &runner)
     }
 }

@@ -16,16 +16,20 @@ mod manifest;
 mod measuring;
 mod memory;
 mod models;
+mod outcome;
 mod output;
 mod profile;
 mod pull;
 mod quantize;
+mod recorder;
 mod report;
 mod request;
 mod run;
 mod serve_rpc;
 mod show;
+mod signals;
 mod spelling;
+mod sweep_progress;
 mod synth;
 mod test_flags;
 mod tune;
@@ -35,6 +39,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
+
+use outcome::Outcome;
 
 /// A benchmark for local LLM engines: prefill, decode and KV cache memory on llama.cpp and candle.
 #[derive(Parser)]
@@ -65,25 +71,12 @@ enum Command {
     Worker,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Outcome {
-    Fine = 0,
-    Failed = 1,
-    BadInput = 2,
-    Interrupted = 130,
-}
-
-impl Outcome {
-    fn failed_if(has_failed: bool) -> Self {
-        if has_failed { Self::Failed } else { Self::Fine }
-    }
-}
-
 pub fn main() -> ExitCode {
+    crate::native::signals::survive_file_size_limit();
     let outcome = run().unwrap_or_else(|error| {
         output::say("error", format!("{error:#}"));
         match error.downcast_ref() {
-            Some(crate::error::Error::Interrupted) => Outcome::Interrupted,
+            Some(crate::error::Error::Interrupted) => signals::outcome_of_interruption(),
             _ => Outcome::BadInput,
         }
     });

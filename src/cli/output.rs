@@ -28,7 +28,16 @@ impl Style {
         table: impl FnOnce() -> T,
         value: &impl Serialize,
     ) -> Result<()> {
-        print(&if self.is_json() { json(value)? } else { table().to_string() })
+        print(&self.render(table, value)?)
+    }
+
+    /// The table, or the value as JSON.
+    pub fn render<T: Display>(
+        &self,
+        table: impl FnOnce() -> T,
+        value: &impl Serialize,
+    ) -> Result<String> {
+        if self.is_json() { json(value) } else { Ok(table().to_string()) }
     }
 
     pub fn is_json(&self) -> bool {
@@ -48,10 +57,14 @@ pub fn json(value: &impl Serialize) -> Result<String> {
 }
 
 pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
-        // The reader has seen all that it wants.
+    write_results(io::stdout(), text).context("cannot write the results to stdout")
+}
+
+pub fn write_results(mut stream: impl Write, text: &str) -> io::Result<()> {
+    match stream.write_all(text.as_bytes()).and_then(|()| stream.flush()) {
+        // A reader that closes the pipe, as `head` does, has seen all that it wants.
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write the results to stdout"),
+        written => written,
     }
 }
 

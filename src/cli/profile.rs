@@ -7,9 +7,10 @@ use super::lists::{self, One, Range, values};
 use super::measuring::{Measuring, Preset};
 use super::models::Force;
 use super::output::{Style, say};
+use super::recorder::Recorder;
 use crate::files;
 use crate::formats::traces;
-use crate::record::{Facet, Fill, RecordFile};
+use crate::record::{Facet, Fill, Record};
 use crate::report;
 use crate::study::ProfileStudy;
 use crate::units::{Nanos, Tokens};
@@ -65,25 +66,32 @@ impl Profile {
             .iter()
             .chain(&self.folded)
             .try_for_each(|path| files::check_writable(path, existing))?;
-        let file = RecordFile::create(&self.measuring.results)?;
+        let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let cases = self.measuring.cases_from(Preset::on_llama(), study.depths.len())?;
         let runner = self.measuring.runner()?;
-        let record = study.run(&cases, &runner, words)?;
-        self.style.print(
+        let record = study.run_with(&cases, &runner, words, &mut recorder)?;
+        let results = self.style.render(
             || report::profile::text(&record, &self.by),
             &report::profile::json(&record, &self.by),
         )?;
-        let outcome = super::measuring::conclude(&record, file, &runner)?;
+        let outcome = recorder.conclude(&record, &results, &runner);
+        self.write_traces(&record)?;
+        outcome
+    }
 
-        let profiles = report::profile::breakdowns(&record);
-        let pictures = [
-            self.trace.map(|path| ("trace", path, traces::chrome(&profiles).to_string())),
-            self.folded.map(|path| ("stacks", path, traces::folded(&profiles))),
-        ];
-        for (kind, path, text) in pictures.into_iter().flatten().filter(|_| !profiles.is_empty()) {
-            files::write_text(&path, &text, existing)?;
-            say(kind, path.display());
+    fn write_traces(&self, record: &Record) -> Result<()> {
+        let profiles = report::profile::breakdowns(record);
+        if profiles.is_empty() {
+            return Ok(());
         }
-        Ok(outcome)
+        if let Some(path) = &self.trace {
+            files::write_text(path, &traces::chrome(&profiles).to_string(), self.force.existing())?;
+            say("trace", path.display());
+        }
+        if let Some(path) = &self.folded {
+            files::write_text(path, &traces::folded(&profiles), self.force.existing())?;
+            say("stacks", path.display());
+        }
+        Ok(())
     }
 }

@@ -2,14 +2,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::measuring::{Measuring, Preset, conclude};
+use super::measuring::{Measuring, Preset};
 use super::output::{Style, say};
+use super::recorder::Recorder;
 use super::request::RequestFlags;
 use super::{Outcome, lists};
 use crate::formats::run_config::RunConfig;
 use crate::model::Source;
 use crate::progress::Progress;
-use crate::record::{EngineKind, RecordFile, Speculation};
+use crate::record::{EngineKind, Speculation};
 use crate::report;
 use crate::study::{Case, RequestStudy};
 use crate::units::{Nanos, Tokens};
@@ -78,7 +79,9 @@ impl Run {
         let configured_length = base.draft_tokens.filter(|_| keeps_mode);
         let workloads = self.request.workloads(base.workloads)?;
         let draft_model = (self.draft_model.as_ref())
-            .map(|source| store.for_engine(&store.get(source)?, EngineKind::Llama))
+            .map(|source| {
+                store.for_engine(&store.get_for(source, &[EngineKind::Llama])?, EngineKind::Llama)
+            })
             .transpose()?;
         Ok(RequestStudy {
             workloads,
@@ -131,20 +134,15 @@ impl Run {
                 .print(|| String::from_iter(prompts.iter().map(|it| it.text.as_str())), &prompts)?;
             return Ok(Outcome::Fine);
         }
-        let mut file = RecordFile::create(&self.measuring.results)?;
+        let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let (study, cases) = self.plan()?;
         let runner = self.measuring.runner()?;
         let runs = u64::from(study.warm_ups) + u64::from(study.repetitions);
-        let bar = Progress::Shown
-            .bar("{bar:24} {eta} left", runs * (cases.len() * study.workloads.len()) as u64);
-        let record = study.run(&cases, &runner, words, &mut |record| {
-            bar.inc(1);
-            // A full disk must not cost the results: the last save reports it, after they are printed.
-            let _ = file.save_interim(record);
-            Ok(())
-        })?;
-        drop(bar);
-        self.style.print(|| report::run::text(&record), &report::run::rows(&record))?;
-        conclude(&record, file, &runner)
+        let requests = (cases.len() * study.workloads.len()) as u64;
+        recorder.bar = Progress::Shown.bar("{bar:24} {eta} left", runs * requests);
+        let record = study.run_with(&cases, &runner, words, &mut recorder)?;
+        let results =
+            self.style.render(|| report::run::text(&record), &report::run::rows(&record))?;
+        recorder.conclude(&record, &results, &runner)
     }
 }

@@ -1,11 +1,12 @@
 use anyhow::Result;
 
-use super::measuring::{Measuring, Preset, conclude};
+use super::measuring::{Measuring, Preset};
 use super::output::Style;
+use super::recorder::Recorder;
 use super::test_flags::Tests;
 use super::{Outcome, lists};
 use crate::progress::Progress;
-use crate::record::{RecordFile, Settings};
+use crate::record::Settings;
 use crate::report;
 use crate::study::{Case, TuneStudy};
 use crate::units::Nanos;
@@ -52,15 +53,20 @@ impl Tune {
             budget: self.budget.unwrap_or(usual.budget),
             ..usual
         };
-        let file = RecordFile::create(&self.measuring.results)?;
+        let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let (candidates, defaults) = self.cases(&study)?;
         let runner = self.measuring.runner()?;
-        let spinner = Progress::Shown.step(format!("racing {} candidates", candidates.len()), None);
-        let record = study.run(&candidates, &defaults, &runner, words)?;
-        drop(spinner);
-        self.style.print(|| report::tune::text(&record), &report::tune::json(&record))?;
-        conclude(&record, file, &runner)?;
-        // A candidate that fails is a finding.
-        Ok(Outcome::failed_if(record.tunings.iter().any(|tuning| tuning.best(&record).is_none())))
+        recorder.bar =
+            Progress::Shown.step(format!("timing {} candidates", candidates.len()), None);
+        let record = study.run_with(&candidates, &defaults, &runner, words, &mut recorder)?;
+        let results =
+            self.style.render(|| report::tune::text(&record), &report::tune::json(&record))?;
+        match recorder.conclude(&record, &results, &runner)? {
+            // That one candidate fails is a finding. The command fails only if a test has no winner.
+            Outcome::Fine | Outcome::Failed => Ok(Outcome::failed_if(
+                record.tunings.iter().any(|tuning| tuning.best(&record).is_none()),
+            )),
+            other => Ok(other),
+        }
     }
 }

@@ -4,6 +4,7 @@ mod backends;
 mod candle;
 pub mod fake;
 mod llama;
+mod spec;
 #[cfg(feature = "cupti")]
 mod timestamps;
 
@@ -13,6 +14,7 @@ use std::time::Instant;
 pub use crate::native::backend::{Device, devices, has_gpu};
 pub use crate::native::vocabulary::Vocabulary;
 pub(crate) use candle::product::Products as CandleProducts;
+pub use spec::{EngineSpec, Features};
 
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -20,7 +22,7 @@ use crate::record::{
     Drafting, Effective, EngineBuild, EngineKind, Listing, LoadSettings, Memory, Settings,
     Speculation, Test,
 };
-use crate::units::Tokens;
+use crate::units::{Bytes, Tokens};
 
 /// A loaded model with a cache, whose sequences all stand at the same position.
 pub trait Engine {
@@ -168,6 +170,11 @@ pub trait Loader {
 
     /// Refuses what cannot run, and gives the test's memory if that is known without allocating it.
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>>;
+
+    /// Where there is no forecast, the main memory that the test is known to need at the least.
+    fn least_memory(&mut self, _settings: &Settings, _test: Test) -> Result<Bytes> {
+        Ok(Bytes::ZERO)
+    }
 
     /// `capacity` is in tokens per sequence.
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>>;

@@ -1,5 +1,6 @@
 //! Settings as llama.cpp's tools and Ollama take them.
 
+use crate::engine::Features;
 use crate::record::{Effective, EngineKind, Row, Settings};
 use crate::units::Tokens;
 
@@ -15,7 +16,7 @@ pub(crate) fn quoted(text: &str) -> String {
 
 fn ran(row: &Row) -> Option<(&Settings, &Effective)> {
     Some((&row.settings, row.effective.as_ref()?))
-        .filter(|_| row.settings.engine == EngineKind::Llama)
+        .filter(|_| Features::of(row.settings.engine).has_llama_cpp_flags)
 }
 
 /// For llama-cli and llama-server, where prefill has threads of its own. Absent for candle.

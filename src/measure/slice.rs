@@ -1,4 +1,4 @@
-//! A short turn at a test, for a rig that shares the machine with its rivals.
+//! One short turn at a test, for a rig that takes turns with others.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,43 +7,59 @@ use crate::error::Result;
 use crate::record::{Fill, Phase, Test};
 use crate::units::{Nanos, Tokens};
 
+/// The work of one turn. If the test has a prompt, that is the whole test. Otherwise it is the next
+/// few tokens of the generation, which starts again when it reaches its end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
-    /// With a prompt, a slice is all of it. Otherwise slices walk through its generation.
     pub test: Test,
-    /// The tokens of such a slice.
+    /// The tokens that a slice of a generation times.
     pub stride: Tokens,
-    /// Untimed steps, or prompts, that come first: they wake the threads and refill the CPU's caches.
-    pub lead: u32,
+    /// Untimed steps, or untimed prompts, that come first. They wake the engine's threads and
+    /// refill the CPU's caches after another rig's turn.
+    #[serde(rename = "lead")]
+    pub warm_up_steps: u32,
     pub fill: Option<Fill>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Timed {
     pub spans: Vec<(Phase, Tokens, Nanos)>,
-    /// Of the depth, if the slice went back to it.
+    /// How the depth was filled. `None` if the slice went on from where the last one ended.
     pub fill: Option<Fill>,
 }
 
 impl Rig {
     pub(crate) fn slice(&mut self, slice: Slice) -> Result<Timed> {
-        let Slice { test, stride, lead, fill } = slice;
-        let mut filled = None;
-        let spans = if test.n_prompt > Tokens::ZERO {
-            (0..lead).try_for_each(|_| self.slice(Slice { lead: 0, ..slice }).map(drop))?;
-            filled = Some(self.reach(test.n_depth, fill)?);
-            vec![(Phase::Prefill, test.n_prompt), (Phase::Decode, test.n_gen)]
-        } else {
-            let (lead, position) = (Tokens(lead), self.engine.position()?);
-            if position <= test.n_depth || position + lead + stride > test.context() {
-                filled = Some(self.reach(test.n_depth, fill)?);
+        if slice.test.n_prompt == Tokens::ZERO {
+            return self.slice_of_generation(slice);
+        }
+        for _ in 0..slice.warm_up_steps {
+            self.whole_test(slice)?;
+        }
+        self.whole_test(slice)
+    }
+
+    fn whole_test(&mut self, Slice { test, fill, .. }: Slice) -> Result<Timed> {
+        let fill = self.reach(test.n_depth, fill)?;
+        let mut spans = Vec::new();
+        for (phase, tokens) in [(Phase::Prefill, test.n_prompt), (Phase::Decode, test.n_gen)] {
+            if tokens > Tokens::ZERO {
+                spans.push((phase, tokens, self.sample(phase, tokens)?.into()));
             }
-            self.sample(Phase::Decode, lead)?;
-            vec![(Phase::Decode, stride)]
-        };
-        let timed = spans.into_iter().filter(|(_, tokens)| *tokens > Tokens::ZERO);
-        let timed =
-            timed.map(|(phase, tokens)| Ok((phase, tokens, self.sample(phase, tokens)?.into())));
-        Ok(Timed { spans: timed.collect::<Result<_>>()?, fill: filled })
+        }
+        Ok(Timed { spans, fill: Some(fill) })
+    }
+
+    fn slice_of_generation(&mut self, slice: Slice) -> Result<Timed> {
+        let Slice { test, stride, .. } = slice;
+        let warm_up = Tokens(slice.warm_up_steps);
+        let position = self.engine.position()?;
+        let mut fill = None;
+        if position <= test.n_depth || position + warm_up + stride > test.context() {
+            fill = Some(self.reach(test.n_depth, slice.fill)?);
+        }
+        self.sample(Phase::Decode, warm_up)?;
+        let time = self.sample(Phase::Decode, stride)?;
+        Ok(Timed { spans: vec![(Phase::Decode, stride, time.into())], fill })
     }
 }

@@ -30,7 +30,7 @@ impl Store {
     /// As [`Self::get`], for a model that will run on these engines. If llama.cpp is among them,
     /// safetensors that cannot be converted are refused before their weights are downloaded.
     pub fn get_for(&self, source: &Source, engines: &[EngineKind]) -> Result<Model> {
-        let needs_gguf = engines.contains(&EngineKind::Llama);
+        let needs_gguf = engines.iter().any(|engine| !engine.reads(Format::Safetensors));
         let model = self.open(source, if needs_gguf { Purpose::Convert } else { Purpose::Run })?;
         if model.files.format == Format::Gguf {
             ollama::refuse_ollama_only(model.files.path(), &model.info.facts.architecture)?;
@@ -95,10 +95,10 @@ impl Store {
 
     /// The model in a form that `engine` reads: llama.cpp gets safetensors as an F16 GGUF.
     pub fn for_engine(&self, model: &Model, engine: EngineKind) -> Result<Model> {
-        match (engine, model.files.format) {
-            (EngineKind::Llama, Format::Safetensors) => self.make_gguf(model.clone(), Quant::F16),
-            _ => Ok(model.clone()),
+        if engine.reads(model.files.format) {
+            return Ok(model.clone());
         }
+        self.make_gguf(model.clone(), Quant::F16)
     }
 
     /// Gets the model that a record describes, and fails if its name now leads to other bytes.
@@ -115,7 +115,7 @@ impl Store {
         }
         let mut model = self.get(&source)?;
         if model.info.facts.format != info.facts.format {
-            model = self.for_engine(&model, EngineKind::Llama)?;
+            model = self.for_engine(&model, EngineKind::usual_for(info.facts.format))?;
         }
         if model.info.sha256 != info.sha256 {
             return Err(Error::bad_file(

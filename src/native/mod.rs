@@ -19,6 +19,7 @@ pub mod quantizer;
 pub mod rope_tables;
 pub mod rpc;
 pub mod scratch;
+pub mod signals;
 pub mod system;
 pub mod tensor;
 pub mod threads;

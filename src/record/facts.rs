@@ -276,7 +276,7 @@ impl DeviceMemory {
         let is_mapped = matches!(settings.load.load_mode, LoadMode::Auto | LoadMode::Mmap);
         let (allocated, mapped) = if self.device != CPU {
             (weights, Bytes::ZERO)
-        } else if settings.engine == EngineKind::Candle
+        } else if settings.engine.holds_weights_beside_repacked()
             || settings.load.load_mode == LoadMode::MmapMlock
         {
             // candle keeps each weight beside its repacked copy, and a locked file cannot be dropped.

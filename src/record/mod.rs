@@ -4,6 +4,7 @@ mod breakdown;
 mod choices;
 mod comparison;
 mod cores;
+mod engine_kind;
 mod facts;
 mod machine;
 mod profile;
@@ -197,6 +198,11 @@ impl Record {
     pub fn drift_ratio(&self, probe: &DriftProbe) -> Option<f64> {
         let row = self.rows.get(probe.row)?;
         Some(row.rate_of(&probe.pass)?.0 / row.estimate(None)?.mean.0)
+    }
+
+    /// Whether this is a record of `bench`. That of `gpu-check` holds a sweep too, but no one's to resume.
+    pub(crate) fn is_sweep(&self) -> bool {
+        self.sampling.is_some() && self.command.first().is_none_or(|command| command != "gpu-check")
     }
 
     /// Whether every row has its result or has failed.

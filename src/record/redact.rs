@@ -11,8 +11,18 @@ const PRIVATE_FLAGS: [&str; 4] = ["--hf-token", "--rpc", "--prompt", "--system"]
 
 pub struct Redactor {
     home: Option<String>,
-    names: Vec<(Regex, &'static str)>,
+    names: Vec<PrivateName>,
 }
+
+struct PrivateName {
+    name: String,
+    /// Matches the name as a word, with the characters before and after it as groups 1 and 2.
+    as_word: Regex,
+    mask: &'static str,
+}
+
+/// A name with many masks could stand for a great many originals, and only this many are tried.
+const MOST_ORIGINALS: usize = 256;
 
 impl Redactor {
     pub fn for_this_machine() -> &'static Self {
@@ -44,7 +54,7 @@ impl Redactor {
             .filter_map(|(name, mask)| {
                 let edge = r"[^\p{L}\p{N}]";
                 let word = format!("(^|{edge}){}($|{edge})", regex::escape(name));
-                Some((Regex::new(&word).ok()?, mask))
+                Some(PrivateName { name: name.to_owned(), as_word: Regex::new(&word).ok()?, mask })
             });
         Self { home, names: names.collect() }
     }
@@ -58,14 +68,40 @@ impl Redactor {
                 path = format!("~{separator}{rest}");
             }
         }
-        for (name, mask) in &self.names {
+        for PrivateName { as_word, mask, .. } in &self.names {
             // Twice, since two matches can share the character between them.
             for _ in 0..2 {
                 let masked = |around: &Captures| format!("{}{mask}{}", &around[1], &around[2]);
-                path = name.replace_all(&path, masked).into_owned();
+                path = as_word.replace_all(&path, masked).into_owned();
             }
         }
         path
+    }
+
+    /// The paths that [`Self::path`] may have turned into `masked` on this machine, apart from its
+    /// `~`. The likeliest comes first, and `masked` itself last, since a path can really say `USER`.
+    pub fn possible_originals(&self, masked: &str) -> Vec<String> {
+        let mut originals = vec![String::new()];
+        let mut copied_up_to = 0;
+        for mask in regex::regex!("USER|HOST").find_iter(masked) {
+            let mut choices = Vec::new();
+            for private in self.names.iter().filter(|private| private.mask == mask.as_str()) {
+                if !choices.contains(&private.name.as_str()) {
+                    choices.push(private.name.as_str());
+                }
+            }
+            choices.push(mask.as_str());
+
+            let between = &masked[copied_up_to..mask.start()];
+            let mut longer = Vec::new();
+            for start in &originals {
+                longer.extend(choices.iter().map(|choice| format!("{start}{between}{choice}")));
+            }
+            longer.truncate(MOST_ORIGINALS);
+            originals = longer;
+            copied_up_to = mask.end();
+        }
+        originals.into_iter().map(|start| start + &masked[copied_up_to..]).collect()
     }
 
     /// Redacts the words that look like paths. A user called `llama` must not change `-e llama`.
@@ -146,6 +182,16 @@ mod tests {
         );
         assert_eq!(redactor().path("/home/adam/adapter.gguf"), "/home/adam/adapter.gguf");
         assert_eq!(redactor().text("the rig cannot read /home/ada/x"), "the rig cannot read ~/x");
+    }
+
+    #[test]
+    fn a_masked_path_can_be_found_again() {
+        for path in
+            ["/mnt/rig/ada/ada_q4.gguf", "/rig.lan/USER/ada.gguf", "/USERS/m.gguf", "m.gguf"]
+        {
+            let originals = redactor().possible_originals(&redactor().path(path));
+            assert!(originals.contains(&path.to_owned()), "{path}: {originals:?}");
+        }
     }
 
     #[test]

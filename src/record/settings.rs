@@ -137,7 +137,7 @@ impl Settings {
 
     /// The types of K and V, with the engine's own where none was asked for.
     pub(crate) fn cache_types(&self) -> (CacheType, CacheType) {
-        let own = if self.engine == EngineKind::Llama { CacheType::F16 } else { CacheType::F32 };
+        let own = self.engine.default_cache_type();
         (self.type_k.unwrap_or(own), self.type_v.unwrap_or(own))
     }
 

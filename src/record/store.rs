@@ -1,6 +1,7 @@
 //! Records on disk.
 
 use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,8 @@ pub struct RecordFile {
 impl RecordFile {
     /// Picks a new name in `folder`, and fails now if nothing can be written there.
     pub fn create(folder: &Path) -> Result<Self> {
-        files::temporary_in(folder)?;
+        // A full disk still takes an empty file, so something is written to this one.
+        files::temporary_in(folder)?.write_all(b"{}").cannot("write to the folder", folder)?;
         let time = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
         let path = folder.join(format!("{time}-{:08x}.json", rand::random::<u32>()));
         Ok(Self { path, claim: None, synced: Instant::now() })
@@ -46,7 +48,7 @@ impl RecordFile {
         is_wanted: impl Fn(&Record) -> bool,
     ) -> Result<PathBuf> {
         let serves = |record: Record| {
-            record.sampling.is_some()
+            record.is_sweep()
                 && (!record.is_finished() || record.has_failures())
                 && is_wanted(&record)
         };

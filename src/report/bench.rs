@@ -6,6 +6,7 @@ use super::{Table, add_interruptions, add_settings, model_label, or_absent};
 use crate::formats::llama_bench;
 use crate::record::{Fill, Input, Memory, Phase, Record, Row};
 use crate::stats;
+use crate::study::PlannedCache;
 use crate::telemetry::{self, Conditions, Energy};
 use crate::units::{Bytes, Rate, Tokens};
 
@@ -167,21 +168,20 @@ fn add_conditions(table: &mut Table, record: &Record, rows: &[&Row]) {
     );
 }
 
-/// Each row's wave and cache, counted from 1. A row that cannot run has neither.
-fn places(record: &Record, plan: &[Vec<Vec<usize>>]) -> Vec<Option<(usize, usize)>> {
+/// Each row's group and cache, counted from 1. A row that cannot run has neither.
+fn places(record: &Record, plan: &[PlannedCache]) -> Vec<Option<(usize, usize)>> {
     let mut places = vec![None; record.rows.len()];
-    let caches =
-        plan.iter().zip(1..).flat_map(|(caches, wave)| caches.iter().map(move |rows| (wave, rows)));
-    for ((wave, rows), cache) in caches.zip(1..) {
-        rows.iter()
-            .filter(|&&row| record.rows[row].error().is_none())
-            .for_each(|&row| places[row] = Some((wave, cache)));
+    for (index, cache) in plan.iter().enumerate() {
+        for &row in &cache.rows {
+            if record.rows[row].error().is_none() {
+                places[row] = Some((cache.group + 1, index + 1));
+            }
+        }
     }
     places
 }
 
-/// `plan` is what `Sweep::plan` returns.
-pub fn plan_table(record: &Record, plan: &[Vec<Vec<usize>>]) -> Table {
+pub fn plan_table(record: &Record, plan: &[PlannedCache]) -> Table {
     let (rows, places) = (Vec::from_iter(&record.rows), places(record, plan));
     let mut table = Table::default();
     table.right("wave", places.iter().map(|place| or_absent(place.map(|(wave, _)| wave))));
@@ -195,7 +195,7 @@ pub fn plan_table(record: &Record, plan: &[Vec<Vec<usize>>]) -> Table {
     table
 }
 
-pub fn plan_rows(record: &Record, plan: &[Vec<Vec<usize>>]) -> Vec<crate::formats::Fields> {
+pub fn plan_rows(record: &Record, plan: &[PlannedCache]) -> Vec<crate::formats::Fields> {
     let planned = record.rows.iter().zip(places(record, plan)).map(|(row, place)| {
         let mut fields = llama_bench::row_fields(record, row);
         let (wave, cache) = place.unzip();

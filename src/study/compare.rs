@@ -1,27 +1,26 @@
-//! Is each variant faster than the first? Rounds of turns, until that is known.
+//! Is each variant faster than its baseline? Rounds of turns go on until that is known.
 
 use std::path::PathBuf;
 
-use super::lanes::{Lane, Loading};
-use super::quality::QualityText;
-use super::race::Track;
-use super::watch::Watch;
-use super::{Case, Runner, begin, check_row_count};
-use crate::error::{Error, Result, refuse_first};
-use crate::record::{
-    Comparison, EngineBuild, Fill, Record, Redactor, Row, Rules, Sampling, Test, Variant,
+use super::paired::Rounds;
+use super::quality::{QualityText, Scoring};
+use super::row_limit::check_row_count;
+use crate::engine::EngineSpec;
+use crate::error::{Error, Result};
+use crate::record::{Comparison, EngineKind, Fill, Record, Rules, Sampling, Test, Variant};
+use crate::scheduler::{
+    Case, EachRound, Observer, RigKind, RigPlan, Runner, Scheduler, Sharing, run_study,
 };
 use crate::stats::{DEFAULT_MARGIN, Ratio, Risk, Verdict};
-use crate::telemetry::Clock;
 use crate::units::Nanos;
-use crate::worker::{Placement, Request};
+use crate::worker::calls;
 
 /// The chance of any wrong verdict in a whole comparison.
 const RISK: Risk = Risk(0.01);
-/// Whatever the budget, since fewer give a very wide interval.
+/// The budget does not end a test before this many rounds, since fewer give a very wide interval.
 const LEAST_ROUNDS: usize = 5;
 const MOST_ROUNDS: usize = 1000;
-/// A verdict whose interval is wider than this gets up to half the budget to narrow it.
+/// A verdict whose interval's ends differ by more than this factor gets up to half the budget to narrow it.
 const PRECISE: f64 = 1.1;
 
 /// What `compare` does: cases take turns until each has a verdict.
@@ -30,36 +29,46 @@ pub struct CompareStudy {
     pub tests: Vec<Test>,
     /// `None` is a fast fill where that is known to change no rate.
     pub fill: Option<Fill>,
-    /// For each test and each variant after the first.
+    /// The most time for each test and each variant that has a baseline.
     pub budget: Nanos,
-    /// Exactly so many, in place of stopping when the verdict is known.
+    /// Runs exactly so many rounds, in place of stopping when the verdict is known.
     pub rounds: Option<u32>,
+    /// Differences within this share count as none.
     pub margin: f64,
-    /// A ratio that matters, such as a gate's. Rounds go on while an interval holds it.
+    /// A ratio that matters, such as a gate's limit. Rounds go on while an interval includes it.
     pub threshold: Option<f64>,
-    /// Another build of llm-dyno, which runs every case too and is set against this one's.
+    /// Another build of llm-dyno, which runs every case too. This program is its baseline.
     pub other_program: Option<PathBuf>,
+    /// Another build of llm-dyno, which runs every case too, as the baseline for this program.
+    pub baseline_program: Option<PathBuf>,
     pub quality: Option<QualityText>,
+}
+
+/// A row, and the row of the same test that it is set against.
+#[derive(Clone, Copy)]
+struct Pair {
+    row: usize,
+    baseline: usize,
 }
 
 impl CompareStudy {
     /// With the command line's defaults.
     pub fn new(tests: Vec<Test>) -> Self {
-        let budget = Nanos::from_millis(19_000);
         Self {
             tests,
             fill: None,
-            budget,
+            budget: Nanos::from_millis(19_000),
             rounds: None,
             margin: DEFAULT_MARGIN,
             threshold: None,
             other_program: None,
+            baseline_program: None,
             quality: None,
         }
     }
 
     /// The first case is the baseline. `observer` sees the record after each round.
-    /// After an interruption, the record holds what there is.
+    /// After an interruption, the record holds the rounds that were finished.
     pub fn run(
         &self,
         cases: &[Case],
@@ -67,161 +76,199 @@ impl CompareStudy {
         command: &[String],
         observer: &mut dyn FnMut(&Record),
     ) -> Result<Record> {
-        let other_runner = self.other_program.clone().map(|program| {
-            let verbose = matches!(runner.placement, Placement::Workers { verbose: true, .. });
-            Runner { placement: Placement::Workers { program, verbose }, ..runner.clone() }
+        let mut observer = EachRound(|record: &Record| {
+            observer(record);
+            Ok(())
         });
-        let variants = cases.len() * (1 + usize::from(other_runner.is_some()));
+        self.run_with(cases, runner, command, &mut observer)
+    }
+
+    /// As [`Self::run`], with an observer that can also save the record at each checkpoint.
+    pub fn run_with(
+        &self,
+        cases: &[Case],
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
+        self.validate(cases)?;
+        run_study(cases, runner, command, observer, |scheduler| self.compare(scheduler, cases))
+    }
+
+    fn has_two_programs(&self) -> bool {
+        self.other_program.is_some() || self.baseline_program.is_some()
+    }
+
+    fn validate(&self, cases: &[Case]) -> Result<()> {
+        let variants = if self.has_two_programs() { 2 * cases.len() } else { cases.len() };
         check_row_count(variants.saturating_mul(self.tests.len()))?;
         self.tests.iter().try_for_each(Test::validate)?;
-        refuse_first([
-            (
-                variants < 2,
-                "there is nothing to compare: give two values of a flag, --with-binary, or result files",
-            ),
-            (
-                self.rounds.is_some_and(|rounds| rounds < 2),
-                "-r must be at least 2 to give an interval",
-            ),
-        ])?;
+        let problem = if variants < 2 {
+            "there is nothing to compare: give two values of a flag, --baseline-binary, or result files"
+        } else if self.other_program.is_some() && self.baseline_program.is_some() {
+            "give either --baseline-binary or --with-binary"
+        } else if self.rounds.is_some_and(|rounds| rounds < 2) {
+            "-r must be at least 2 to give an interval"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Usage(problem.into()))
+    }
 
-        let (mut record, models, indices) = begin(cases, command)?;
-        let (clock, mut sides) = (Clock::starting_at(Nanos::ZERO), Vec::new());
-        for (case, model) in cases.iter().zip(indices) {
-            let ask = |other: &Runner| {
-                other
-                    .start(&case.model, case.settings.engine)?
-                    .ask(Request::Build { engine: case.settings.engine })
-            };
-            let theirs: Option<EngineBuild> = other_runner.as_ref().map(ask).transpose()?;
-            for build in [None].into_iter().chain(theirs.map(Some)) {
-                let lanes = self.tests.iter().map(|&test| {
-                    let row = Row::new(model, Redactor::settings(&case.settings), test);
-                    record.rows.push(Row { build: build.clone(), ..row });
-                    Lane {
-                        is_foreign: build.is_some(),
-                        ..Lane::new(model, &case.settings, record.rows.len() - 1)
-                    }
-                });
-                sides.push(Vec::from_iter(lanes));
+    /// The engines that run one case, with the baseline first.
+    fn engines(&self, kind: EngineKind) -> Vec<EngineSpec> {
+        let ours = EngineSpec::Bundled(kind);
+        match (&self.baseline_program, &self.other_program) {
+            (Some(baseline), _) => vec![EngineSpec::Binary(baseline.clone(), kind), ours],
+            (_, Some(other)) => vec![ours, EngineSpec::Binary(other.clone(), kind)],
+            (None, None) => vec![ours],
+        }
+    }
+
+    /// Adds a variant for each case and program, with a row for each test.
+    fn add_variants(&self, scheduler: &mut Scheduler, cases: &[Case]) -> Result<Vec<Variant>> {
+        let mut variants = Vec::new();
+        for case in cases {
+            let model = scheduler.model_index(case);
+            // With two programs, each case is set against itself in the other program.
+            let baseline = if self.has_two_programs() { variants.len() } else { 0 };
+            for engine in self.engines(case.settings.engine) {
+                let mut build = None;
+                if let EngineSpec::Binary(_, kind) = engine {
+                    let mut planner =
+                        scheduler.planner_on(model, engine.clone(), &case.settings)?;
+                    build = Some(planner.call(calls::Build { engine: kind })?);
+                }
+                let plan =
+                    RigPlan { engine, ..RigPlan::new(model, &case.settings, RigKind::Bench) };
+                let mut rows = Vec::new();
+                for &test in &self.tests {
+                    let row = scheduler.add_row_and_rig(plan.clone(), test);
+                    scheduler.record.rows[row].build = build.clone();
+                    rows.push(row);
+                }
+                let is_baseline = variants.len() == baseline;
+                let baseline = if is_baseline { None } else { Some(baseline) };
+                variants.push(Variant { rows, baseline, quality: None });
             }
         }
-        let watch = Watch::start(&mut record, Sampling::default().telemetry_ns, clock, runner);
-        let other_runner = other_runner.as_ref();
-        let mut track = Track {
-            record: &mut record,
-            models: &models,
-            runner,
-            other_runner,
-            fill: self.fill,
-            watch,
-            clock,
-        };
-        match self.race_all(&mut track, &sides, observer) {
-            Ok(()) | Err(Error::Interrupted) => drop(track),
-            Err(error) => return Err(error),
+        Ok(variants)
+    }
+
+    fn compare(&self, scheduler: &mut Scheduler, cases: &[Case]) -> Result<()> {
+        let variants = self.add_variants(scheduler, cases)?;
+        let rows_of_test = |test: usize| Vec::from_iter(variants.iter().map(|it| it.rows[test]));
+        let mut rounds_of_tests = Vec::new();
+        for test in 0..self.tests.len() {
+            let rigs =
+                Vec::from_iter(rows_of_test(test).into_iter().map(|row| scheduler.rig_of(row)));
+            let groups = scheduler.plan(&rigs, Sharing::WeightsAndThreads)?;
+            rounds_of_tests.push(Rounds::new(groups, self.fill));
         }
-        Ok(record)
-    }
 
-    /// Each variant that has a baseline, with that.
-    fn pairs(&self, variants: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let by_binary = self.other_program.is_some();
-        (1..variants)
-            .step_by(1 + usize::from(by_binary))
-            .map(move |it| (it, if by_binary { it - 1 } else { 0 }))
-    }
-
-    /// `sides` has a lane for each variant and test.
-    fn race_all(
-        &self,
-        track: &mut Track,
-        sides: &[Vec<Lane>],
-        observer: &mut dyn FnMut(&Record),
-    ) -> Result<()> {
-        let of_test = |test: usize| Vec::from_iter(sides.iter().map(|lanes| lanes[test].clone()));
-        let plans = (0..self.tests.len()).map(|test| track.plan(of_test(test), Loading::Paired));
-        let plans = plans.collect::<Result<Vec<_>>>()?;
+        let verdicts = pairs_of_test(&variants, 0).len() * self.tests.len();
         let rules = Rules {
-            risk: RISK.shared_by(self.pairs(sides.len()).count() * self.tests.len()),
+            risk: RISK.shared_by(verdicts),
             margin: self.margin,
             stops_early: self.rounds.is_none(),
             last_round: None,
-            is_interleaved: plans.iter().all(|waves| waves.len() <= 1),
+            is_interleaved: rounds_of_tests.iter().all(Rounds::are_interleaved),
         };
-        let qualities = self
-            .quality
-            .as_ref()
-            .map(|text| text.score(track, &of_test(0), rules.is_interleaved))
-            .transpose()?;
-        let variant = |(index, lanes): (usize, &Vec<Lane>)| Variant {
-            rows: lanes.iter().map(|lane| lane.rows[0]).collect(),
-            baseline: self.pairs(sides.len()).find(|pair| pair.0 == index).map(|pair| pair.1),
-            quality: qualities.as_ref().and_then(|all| all[index]),
+        scheduler.record.comparison = Some(Comparison {
+            rules: vec![rules; self.tests.len()],
+            variants: variants.clone(),
+            text_sha256: self.quality.as_ref().map(QualityText::sha256),
+        });
+        let scoring = match &self.quality {
+            Some(text) => Some(Scoring::prepare(scheduler, text, rows_of_test(0))?),
+            None => None,
         };
-        let (variants, text_sha256) = (
-            sides.iter().enumerate().map(variant).collect(),
-            self.quality.as_ref().map(QualityText::sha256),
-        );
-        track.record.comparison =
-            Some(Comparison { rules: vec![rules; plans.len()], variants, text_sha256 });
 
-        for (test, waves) in plans.iter().enumerate() {
-            let ended = self.race(track, &of_test(test), waves, rules, observer)?;
-            track.record.comparison.iter_mut().for_each(|it| it.rules[test] = ended);
+        scheduler.start(Sampling::default().telemetry_ns)?;
+        if let Some(scoring) = scoring {
+            let qualities = scoring.run(scheduler, rules.is_interleaved)?;
+            for (variant, quality) in comparison(scheduler).variants.iter_mut().zip(qualities) {
+                variant.quality = quality;
+            }
+            scheduler.checkpoint()?;
+        }
+        for (test, mut rounds) in rounds_of_tests.into_iter().enumerate() {
+            let (rows, pairs) = (rows_of_test(test), pairs_of_test(&variants, test));
+            let final_rules = self.run_rounds(scheduler, &mut rounds, &rows, pairs, rules)?;
+            comparison(scheduler).rules[test] = final_rules;
+            scheduler.finish(&rows)?;
         }
         Ok(())
     }
 
-    fn race(
+    /// Runs rounds of one test until every pair is decided. Returns the rules with the round in
+    /// which the time ran out, if it did.
+    fn run_rounds(
         &self,
-        track: &mut Track,
-        lanes: &[Lane],
-        waves: &[Vec<Lane>],
+        scheduler: &mut Scheduler,
+        rounds: &mut Rounds,
+        rows: &[usize],
+        mut undecided: Vec<Pair>,
         mut rules: Rules,
-        observer: &mut dyn FnMut(&Record),
     ) -> Result<Rules> {
-        let mut open = Vec::from_iter(self.pairs(lanes.len()).map(|(a, b)| [&lanes[a], &lanes[b]]));
-        let (start, budget) = (track.clock.now(), self.budget.seconds() * open.len() as f64);
-        let mut schedule = None;
-        for rounds in 1..=MOST_ROUNDS {
-            open.retain(|pair| pair.iter().all(|lane| track.is_racing(lane)));
-            if open.is_empty() {
+        let start = scheduler.now();
+        let budget_seconds = self.budget.seconds() * undecided.len() as f64;
+        for round in 1..=MOST_ROUNDS {
+            undecided.retain(|pair| {
+                scheduler.is_pending(pair.row) && scheduler.is_pending(pair.baseline)
+            });
+            if undecided.is_empty() {
                 break;
             }
-            // Variants that are set against each other too must all be in every round.
-            let is_needed = |lane: &Lane| {
-                self.quality.is_some() || open.iter().flatten().any(|it| it.rows == lane.rows)
-            };
-            lanes.iter().filter(|lane| !is_needed(lane)).for_each(|lane| track.finish(lane));
-            track.round(waves, &mut schedule)?;
-            observer(track.record);
+            // With quality, the report also sets variants against each other, so all stay to the end.
+            if self.quality.is_none() {
+                let mut decided = rows.to_vec();
+                decided
+                    .retain(|&row| !undecided.iter().any(|it| it.row == row || it.baseline == row));
+                scheduler.finish(&decided)?;
+            }
+            rounds.run_one(scheduler)?;
 
-            // With the next round, so that the budget is kept.
-            let share = (track.clock.now() - start).seconds() / budget * (rounds + 1) as f64
-                / rounds as f64;
-            let is_spent = share >= 1.0 && rounds >= LEAST_ROUNDS || rounds == MOST_ROUNDS;
-            rules.last_round = is_spent.then_some(rounds);
-            open.retain(|[lane, baseline]| match self.rounds {
-                Some(wanted) => rounds < wanted as usize,
-                None => {
-                    !is_spent
-                        && !self
-                            .is_settled(rules.ratio(track.row(lane), track.row(baseline)), share)
-                }
-            });
+            // The next round is counted in, so that it is not begun if it would overrun the budget.
+            let seconds_per_round = (scheduler.now() - start).seconds() / round as f64;
+            let budget_used = seconds_per_round * (round + 1) as f64 / budget_seconds;
+            let is_out_of_time =
+                (budget_used >= 1.0 && round >= LEAST_ROUNDS) || round == MOST_ROUNDS;
+            rules.last_round = is_out_of_time.then_some(round);
+            match self.rounds {
+                Some(wanted) if round < wanted as usize => {}
+                Some(_) => break,
+                None if is_out_of_time => break,
+                None => undecided.retain(|pair| {
+                    let ratio = rules.ratio(scheduler.row(pair.row), scheduler.row(pair.baseline));
+                    !self.is_decided(ratio, budget_used)
+                }),
+            }
         }
-        lanes.iter().for_each(|lane| track.finish(lane));
         Ok(rules)
     }
 
-    /// `share` is that of the budget that is spent.
-    fn is_settled(&self, ratio: Option<Ratio>, share: f64) -> bool {
-        let Some((ratio, (low, high))) = ratio.and_then(|it| Some((it, it.interval?))) else {
-            return false;
-        };
-        ratio.verdict(self.margin) != Verdict::Inconclusive
-            && (high / low <= PRECISE || share >= 0.5)
-            && self.threshold.is_none_or(|threshold| !(low..high).contains(&threshold))
+    /// `budget_used` is the share of the budget that is spent.
+    fn is_decided(&self, ratio: Option<Ratio>, budget_used: f64) -> bool {
+        let Some(ratio @ Ratio { interval: Some((low, high)), .. }) = ratio else { return false };
+        let has_verdict = ratio.verdict(self.margin) != Verdict::Inconclusive;
+        let is_narrow_enough = high / low <= PRECISE || budget_used >= 0.5;
+        let is_clear_of_threshold =
+            self.threshold.is_none_or(|limit| !(low..high).contains(&limit));
+        has_verdict && is_narrow_enough && is_clear_of_threshold
     }
+}
+
+fn pairs_of_test(variants: &[Variant], test: usize) -> Vec<Pair> {
+    let mut pairs = Vec::new();
+    for variant in variants {
+        if let Some(baseline) = variant.baseline {
+            pairs.push(Pair { row: variant.rows[test], baseline: variants[baseline].rows[test] });
+        }
+    }
+    pairs
+}
+
+fn comparison<'s>(scheduler: &'s mut Scheduler) -> &'s mut Comparison {
+    scheduler.record.comparison.as_mut().expect("the comparison is made before measuring starts")
 }

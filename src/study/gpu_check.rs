@@ -1,113 +1,151 @@
-//! Checks, on one GPU, what the tests cannot without one.
+//! Checks, on one GPU, what the tests cannot check without one.
 
 use serde_json::json;
 
-use super::{Case, ProfileStudy, Runner, Sweep};
-use crate::engine;
+use super::profile::ProfileStudy;
+use super::sweep::Sweep;
+use crate::engine::{self, Features};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
-use crate::measure::Rig;
 use crate::model::{self, Model, Output, Quant, Source, Store, Synthetic};
 use crate::record::{
-    Breakdown, Check, EngineKind, Fill, Format, Method, Outcome, Phase, Record, Role, Row,
-    Sampling, Settings, Test,
+    Breakdown, Check, EngineKind, Fill, Format, Method, Outcome, Phase, Record, Redactor, Role,
+    Row, Sampling, Settings, Test,
 };
+use crate::scheduler::{
+    Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Unobserved, new_record,
+};
+use crate::stats;
 use crate::telemetry::{Conditions, Energy};
 use crate::units::{Bytes, Nanos, Tokens};
+use crate::worker::calls;
 
-/// What a driver and its libraries take beside an engine's buffers, at most.
+/// The most that a driver and its libraries take beside an engine's buffers.
 const DRIVER_MEMORY: Bytes = Bytes(2 << 30);
-const DEPTH: u32 = 4096;
+/// The depth at which a fast fill is set against a computed one.
+const FILL_DEPTH: Tokens = Tokens(4096);
 
 pub struct GpuCheck {
     /// With the device, and any RPC servers.
     settings: Settings,
     engines: Vec<EngineKind>,
-    /// Of the synthetic model, which has 61 million weights in each.
+    /// The layers of the synthetic model, each of 61 million weights.
     layers: u32,
+    /// How often each kind of fill is timed.
     pairs: usize,
 }
 
-/// Whether it passed and the evidence, or the reason that it could not be made.
-type Finding = std::result::Result<(bool, String), String>;
+/// The outcome of a check that has no name yet.
+struct Finding {
+    status: Outcome,
+    evidence: String,
+}
 
-fn check(name: String, finding: Finding) -> Check {
-    match finding {
-        Ok((has_passed, evidence)) => Check::new(name, has_passed, evidence),
-        Err(evidence) => Check { name, status: Outcome::Skipped, evidence },
+impl Finding {
+    fn passed_if(has_passed: bool, evidence: String) -> Self {
+        Self { status: if has_passed { Outcome::Ok } else { Outcome::Failed }, evidence }
+    }
+
+    fn failed(row: &Row) -> Self {
+        Self::passed_if(false, row.error().unwrap_or("it did not run").to_owned())
+    }
+
+    fn skipped(reason: impl Into<String>) -> Self {
+        Self { status: Outcome::Skipped, evidence: reason.into() }
+    }
+
+    fn named(self, name: String) -> Check {
+        Check { name, status: self.status, evidence: self.evidence }
     }
 }
 
 impl GpuCheck {
-    /// Without a `device`: the RPC server's first, or else the first GPU.
+    /// Without a `device`, it checks the RPC server's first device, or else the first GPU.
     pub fn on(
         device: Option<String>,
         rpc: Option<String>,
         layers: u32,
         pairs: usize,
     ) -> Result<Self> {
-        let first_gpu = || engine::devices().into_iter().find(|it| it.is_gpu).map(|it| it.name);
-        let device = device.or(rpc.as_ref().map(|_| "RPC0".into())).or_else(first_gpu).ok_or_else(|| {
-            Error::Unsupported("no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm".into())
-        })?;
-        let has_candle = device.starts_with("CUDA") || device.starts_with("MTL");
-        let engines = [EngineKind::Llama]
-            .into_iter()
-            .chain(has_candle.then_some(EngineKind::Candle))
-            .collect();
-        let mut settings = Settings::new(EngineKind::Llama);
-        (settings.load.devices, settings.load.rpc) = (Some(vec![device]), Vec::from_iter(rpc));
+        let device = match (device, &rpc) {
+            (Some(named), _) => named,
+            (None, Some(_)) => "RPC0".into(),
+            (None, None) => first_gpu()?,
+        };
+        let mut engines = EngineKind::ALL.to_vec();
+        engines.retain(|&engine| Features::of(engine).runs_on_gpu(&device));
+        let mut settings = Settings::new(engines[0]);
+        settings.load.devices = Some(vec![device]);
+        settings.load.rpc = Vec::from_iter(rpc);
         Ok(Self { settings, engines, layers, pairs })
     }
 
-    pub fn run(&self, store: &Store, runner: &Runner, command: &[String]) -> Result<Record> {
-        let model = self.model(store)?;
-        let case = |&engine: &EngineKind| Case {
-            model: model.clone(),
-            settings: Settings { engine, ..self.settings.clone() },
-        };
-        let cases: Vec<_> = self.engines.iter().map(case).collect();
+    /// After an interruption, the record holds the rows and checks so far.
+    pub fn run(
+        &self,
+        store: &Store,
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
+        let model = self.synthetic_model(store)?;
+        let mut cases = Vec::new();
+        for &engine in &self.engines {
+            cases.push(Case {
+                model: model.clone(),
+                settings: Settings { engine, ..self.settings.clone() },
+            });
+        }
         let sampling =
             Sampling { budget_ns: Some(Nanos::from_millis(3000)), ..Sampling::default() };
         let mut sweep =
             Sweep::new(&cases, &[Test::prefill(512), Test::decode(128)], sampling, command)?;
-        sweep.run(runner, &mut |_, _| Ok(()))?;
+        match sweep.run_with(runner, observer) {
+            Err(Error::Interrupted) => return Ok(sweep.record().clone()),
+            ended => ended?,
+        }
 
         let mut record = sweep.record().clone();
-        let mut checks = Vec::new();
-        for row in &record.rows {
-            let named = |what: &str| format!("{} {}: {what}", row.settings.engine, row.test);
-            checks.push(check(named("placement"), Ok(placement(row))));
-            checks.push(check(named("VRAM against NVML"), vram(&record, row)));
-            checks.push(check(named("energy against power"), energy(&record, row)));
+        for row in &sweep.record().rows {
+            let name = |what: &str| format!("{} {}: {what}", row.settings.engine, row.test);
+            let checks = [
+                placement(row).named(name("placement")),
+                vram(&record, row).named(name("VRAM against NVML")),
+                energy(&record, row).named(name("energy against power")),
+            ];
+            record.checks.extend(checks);
         }
-        // In this process, so only where a worker has already come through.
-        let attempt = |finding: Result<Finding>| {
-            finding.unwrap_or_else(|error| Ok((false, error.to_string())))
-        };
-        for case in cases.iter().filter(|_| !record.has_failures()) {
+        // The clock is checked in this process, which an abort would end. So the engines must
+        // first have run without a failure in a worker.
+        if sweep.record().has_failures() {
+            return Ok(record);
+        }
+        for case in &cases {
             let engine = case.settings.engine;
-            checks.push(check(
-                format!("{engine}: our clock against the device's"),
-                attempt(clock(case)),
-            ));
-            checks.push(check(
-                format!("{engine}: kernels against the step"),
-                attempt(kernel_sum(case, runner)),
-            ));
-            if engine == EngineKind::Llama {
-                checks.push(check(
-                    format!("{engine}: fast fill against computed"),
-                    attempt(self.fill(case, runner)),
-                ));
+            let mut findings = vec![
+                ("our clock against the device's", clock(case)),
+                ("kernels against the step", kernel_sum(case, runner)),
+            ];
+            if Features::of(engine).fills_fast {
+                findings.push(("fast fill against computed", self.fill(case, runner)));
+            }
+            if runner.interrupt.check().is_err() {
+                break;
+            }
+            for (name, finding) in findings {
+                let finding = finding.unwrap_or_else(|error| {
+                    Finding::passed_if(
+                        false,
+                        Redactor::servers(&error.to_string(), &self.settings.load.rpc),
+                    )
+                });
+                record.checks.push(finding.named(format!("{engine}: {name}")));
             }
         }
-        runner.interrupt.check()?;
-        record.checks = checks;
         Ok(record)
     }
 
-    fn model(&self, store: &Store) -> Result<Model> {
+    fn synthetic_model(&self, store: &Store) -> Result<Model> {
         let folder = files::cache_folder().join("models");
         let config = json!({
             "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": self.layers,
@@ -125,119 +163,149 @@ impl GpuCheck {
         store.get(&Source::Path(model::synthesize(&request, &output, store.progress)?.path))
     }
 
-    fn fill(&self, Case { model, settings }: &Case, runner: &Runner) -> Result<Finding> {
-        let open = |fill| Ok::<_, Error>((Rig::open(model, settings, Tokens(DEPTH + 256))?, fill));
-        let mut rigs = [open(Fill::Fast)?, open(Fill::Computed)?];
-        let (mut is_neutral, mut evidence) = (true, Vec::new());
-        for (phase, count) in [(Phase::Prefill, 128), (Phase::Decode, 16)] {
+    /// Times a fast-filled cache and a computed one in alternating order.
+    fn fill(&self, case: &Case, runner: &Runner) -> Result<Finding> {
+        let (mut record, models) = new_record(std::slice::from_ref(case), &[])?;
+        let mut observer = Unobserved;
+        let mut scheduler = Scheduler::new(&mut record, models, runner, &mut observer);
+        let plan = RigPlan::new(0, &case.settings, RigKind::Sized(FILL_DEPTH + Tokens(256)));
+        let (fast, computed) = (scheduler.add_rig(plan.clone()), scheduler.add_rig(plan));
+        scheduler.load(&Group::of(vec![fast, computed]), Reload::Workers);
+
+        let mut is_neutral = true;
+        let mut evidence = Vec::new();
+        for (name, phase, tokens) in
+            [("prefill", Phase::Prefill, Tokens(128)), ("decode", Phase::Decode, Tokens(16))]
+        {
+            let mut seconds = |rig, fill| -> Result<f64> {
+                scheduler.call(calls::Reach { rig, depth: FILL_DEPTH, fill: Some(fill) })?;
+                Ok(scheduler.call(calls::Sample { rig, phase, tokens })?.seconds())
+            };
             let mut ratios = Vec::new();
             for pair in 0..self.pairs {
-                let mut seconds = [0.0; 2];
-                for side in [pair % 2, 1 - pair % 2] {
-                    runner.interrupt.check()?;
-                    let (rig, fill) = &mut rigs[side];
-                    rig.reach(Tokens(DEPTH), Some(*fill))?;
-                    seconds[side] = rig.sample(phase, Tokens(count))?.as_secs_f64();
+                let (fast_time, computed_time);
+                if pair % 2 == 0 {
+                    fast_time = seconds(fast, Fill::Fast)?;
+                    computed_time = seconds(computed, Fill::Computed)?;
+                } else {
+                    computed_time = seconds(computed, Fill::Computed)?;
+                    fast_time = seconds(fast, Fill::Fast)?;
                 }
-                ratios.push(seconds[1] / seconds[0]);
+                ratios.push(computed_time / fast_time);
             }
-            let ratio = statrs::statistics::Median::median(&statrs::statistics::Data::new(ratios));
+            let Some(ratio) = stats::median(&ratios) else {
+                return Ok(Finding::skipped("no pairs were timed"));
+            };
             is_neutral &= (ratio - 1.0).abs() <= 0.02;
-            evidence.push(format!("{phase:?} rate {ratio:.3}").to_lowercase());
+            evidence.push(format!("{name} rate {ratio:.3}"));
         }
-        Ok(Ok((is_neutral, evidence.join(", "))))
+        Ok(Finding::passed_if(is_neutral, evidence.join(", ")))
     }
 }
 
-/// The parts of a step add up by construction; a wrong clock shows as time before or after the kernels.
+fn first_gpu() -> Result<String> {
+    match engine::devices().into_iter().find(|device| device.is_gpu) {
+        Some(gpu) => Ok(gpu.name),
+        None => Err(Error::Unsupported(
+            "no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm".into(),
+        )),
+    }
+}
+
+/// The parts of a profiled step always add up to the step. A wrong device clock therefore shows as
+/// too much or too little time outside the kernels.
 fn kernel_sum(case: &Case, runner: &Runner) -> Result<Finding> {
     let study = ProfileStudy { budget: Nanos::from_millis(2000), ..ProfileStudy::default() };
     let record = study.run(std::slice::from_ref(case), runner, &[])?;
-    let Some(profile) = record.profiles.first().and_then(|it| Breakdown::of(&record, it)) else {
-        return Ok(Ok((false, record.rows[0].error().unwrap_or("it did not run").to_owned())));
+    let Some(step) = record.profiles.first().and_then(|profile| Breakdown::of(&record, profile))
+    else {
+        return Ok(Finding::failed(&record.rows[0]));
     };
-    let all = profile.total().time_ns / profile.step_ns;
-    if profile.profile.listing.method != Method::DeviceTimestamps {
-        return Ok(Err(format!(
-            "it takes `--features cupti`; waiting for each node sums to {:.0}%",
-            100.0 * all
+    let with_gaps = 100.0 * step.total().time_ns / step.step_ns;
+    if step.profile.listing.method != Method::DeviceTimestamps {
+        return Ok(Finding::skipped(format!(
+            "it takes `--features cupti`; waiting for each node sums to {with_gaps:.0}%"
         )));
     }
-    let busy = profile.kernels().filter(|(kernel, _)| kernel.role != Role::Outside);
-    let busy = busy.map(|(_, time)| time).sum::<f64>() / profile.step_ns;
-    let evidence = format!(
-        "kernels take {:.0}% of an unobserved step, and {:.0}% with the gaps",
-        100.0 * busy,
-        100.0 * all
-    );
-    Ok(Ok(((0.2..=1.03).contains(&busy) && (0.97..=1.25).contains(&all), evidence)))
+    let kernels = step.kernels().filter(|(kernel, _)| kernel.role != Role::Outside);
+    let in_kernels = 100.0 * kernels.map(|(_, time)| time).sum::<f64>() / step.step_ns;
+    Ok(Finding::passed_if(
+        (20.0..=103.0).contains(&in_kernels) && (97.0..=125.0).contains(&with_gaps),
+        format!(
+            "kernels take {in_kernels:.0}% of an unobserved step, and {with_gaps:.0}% with the gaps"
+        ),
+    ))
 }
 
-fn placement(row: &Row) -> (bool, String) {
-    match (row.error(), &row.effective) {
-        (None, Some(effective)) => {
-            let all: u32 = effective.placement.iter().map(|placed| placed.layers).sum();
-            (
-                all > 0 && effective.gpu_layers() == all,
-                format!("{} of {all} layers are on the device", effective.gpu_layers()),
-            )
-        }
-        (error, _) => (false, error.unwrap_or("it did not run").to_owned()),
-    }
+fn placement(row: &Row) -> Finding {
+    let (None, Some(effective)) = (row.error(), &row.effective) else {
+        return Finding::failed(row);
+    };
+    let all: u32 = effective.placement.iter().map(|placed| placed.layers).sum();
+    let on_gpu = effective.gpu_layers();
+    Finding::passed_if(
+        all > 0 && on_gpu == all,
+        format!("{on_gpu} of {all} layers are on the device"),
+    )
 }
 
 fn vram(record: &Record, row: &Row) -> Finding {
-    let measured = Conditions::of(record, row)
-        .and_then(|conditions| conditions.peak_vram_bytes.zip(conditions.vram_source));
-    let (measured, source) = measured.ok_or("NVML gives no memory for this device")?;
-    let buffers = row
-        .effective
-        .iter()
-        .flat_map(|effective| effective.gpus())
-        .map(|gpu| gpu.total_bytes())
-        .sum::<Option<Bytes>>();
-    let least = buffers.unwrap_or_else(|| record.models[row.model].facts.weight_bytes());
-    // A device-wide figure holds the other engine's memory too, and candle accounts for nothing.
-    let has_ceiling = source == "process" && buffers.is_some();
-    let agrees = measured >= least && (!has_ceiling || measured <= least + DRIVER_MEMORY);
-    Ok((agrees, format!("NVML shows {measured} ({source}); the engine accounts for {least}")))
+    let Some(Conditions { peak_vram_bytes: Some(measured), vram_source: Some(source), .. }) =
+        Conditions::of(record, row)
+    else {
+        return Finding::skipped("NVML gives no memory for this device");
+    };
+    let gpus = row.effective.iter().flat_map(|effective| effective.gpus());
+    let accounted: Option<Bytes> = gpus.map(|gpu| gpu.total_bytes()).sum();
+    let least = accounted.unwrap_or_else(|| record.models[row.model].facts.weight_bytes());
+    // An upper limit makes sense only if the engine accounts for all its buffers, and if the
+    // reading is of its own process. A reading of the whole device includes the other engine.
+    let is_too_high =
+        source == "process" && accounted.is_some() && measured > least + DRIVER_MEMORY;
+    Finding::passed_if(
+        measured >= least && !is_too_high,
+        format!("NVML shows {measured} ({source}); the engine accounts for {least}"),
+    )
 }
 
 fn energy(record: &Record, row: &Row) -> Finding {
-    let energy = Energy::of(record, row)?;
+    let energy = match Energy::of(record, row) {
+        Ok(energy) => energy,
+        Err(reason) => return Finding::skipped(reason),
+    };
     let watts = energy.joules.0 / energy.window.seconds();
-    let readings = row.telemetry.iter().filter(|reading| reading.is_timed());
-    let sampled: Vec<f64> = readings
-        .filter_map(|reading| reading.gpus.iter().map(|gpu| gpu.power_watts).sum())
-        .collect();
-    // Power is a mean over the last second, so only a late reading is all this row's.
-    let latest = sampled.last().ok_or("NVML gives no power for this device")?;
-    Ok((
-        (0.75..=1.25).contains(&(watts / latest)),
-        format!("{watts:.0} W from the energy, {latest:.0} W sampled"),
-    ))
+    // NVML's power is a mean over the last second, so only a late reading is all this row's.
+    let mut latest_first = row.telemetry.iter().rev().filter(|reading| reading.is_timed());
+    let sampled: Option<f64> =
+        latest_first.find_map(|reading| reading.gpus.iter().map(|gpu| gpu.power_watts).sum());
+    match sampled {
+        Some(sampled) => Finding::passed_if(
+            (0.75..=1.25).contains(&(watts / sampled)),
+            format!("{watts:.0} W from the energy, {sampled:.0} W sampled"),
+        ),
+        None => Finding::skipped("NVML gives no power for this device"),
+    }
 }
+
+const NO_CLOCK: &str = "only a CUDA device's clock can be read";
 
 #[cfg(feature = "cuda")]
 fn clock(Case { model, settings }: &Case) -> Result<Finding> {
     let device = settings.load.devices.iter().flatten().next();
     let Some(ordinal) = device.and_then(|name| name.strip_prefix("CUDA")?.parse().ok()) else {
-        return Ok(Err(NO_CLOCK.into()));
+        return Ok(Finding::skipped(NO_CLOCK));
     };
     let test = Test { n_prompt: Tokens(2048), ..Test::decode(128) };
-    let mut rig = Rig::open(model, settings, test.context())?;
+    let mut rig = crate::measure::Rig::open(model, settings, test.context())?;
     rig.time(test)?;
     let (ours, theirs) = crate::telemetry::cuda::time_on_device(ordinal, || rig.time(test))?;
-    let ratio = ours.div_duration_f64(theirs);
-    Ok(Ok((
-        (ratio - 1.0).abs() <= 0.03,
+    Ok(Finding::passed_if(
+        (ours.div_duration_f64(theirs) - 1.0).abs() <= 0.03,
         format!("{ours:.1?} by ours, {theirs:.1?} by the device's"),
-    )))
+    ))
 }
 
 #[cfg(not(feature = "cuda"))]
 fn clock(_: &Case) -> Result<Finding> {
-    Ok(Err(NO_CLOCK.into()))
+    Ok(Finding::skipped(NO_CLOCK))
 }
-
-const NO_CLOCK: &str = "only a CUDA device's clock can be read";

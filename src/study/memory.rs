@@ -1,17 +1,20 @@
 //! What context sizes cost, and the largest that fits a budget.
 
-use super::survey::Surveyor;
-use super::{Case, Runner, begin, check_row_count, failure};
+use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
 use crate::native::context::CACHE_STEP;
-use crate::record::{Effective, Fill, Memory, MemoryRow, Record, Redactor, Settings, Status, Test};
+use crate::record::{Memory, MemoryRow, Record, Redactor, Status, Test};
+use crate::scheduler::{
+    Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Unobserved, failure,
+    run_study,
+};
 use crate::units::{Bytes, Tokens};
-use crate::worker::Request;
+use crate::worker::calls;
 
 /// What `memory` does: sizes contexts, without allocating them where the engine can.
 #[derive(Clone, Debug, Default)]
 pub struct MemoryStudy {
-    /// Tokens per sequence. With none and no budget, each model's trained context.
+    /// Tokens per sequence. With none and no budget, each model's trained context is sized.
     pub contexts: Vec<Tokens>,
     /// Adds a row with the largest context, up to the trained one, whose required memory is within this.
     pub budget: Option<Bytes>,
@@ -20,139 +23,147 @@ pub struct MemoryStudy {
 }
 
 impl MemoryStudy {
-    /// If it is interrupted, the record has the rows so far.
+    /// After an interruption, the record holds the rows so far.
     pub fn run(&self, cases: &[Case], runner: &Runner, command: &[String]) -> Result<Record> {
-        check_row_count(cases.len().saturating_mul(self.contexts.len() + 1))?;
-        if let Some(size) =
-            self.contexts.iter().find(|size| !(1..=Test::MAX_CONTEXT.0).contains(&size.0))
-        {
-            return Err(Error::Usage(format!(
-                "a context must be from 1 to {} tokens, not {size}",
-                Test::MAX_CONTEXT
-            )));
-        }
-        let (mut record, _, indices) = begin(cases, command)?;
-        for (case, model) in cases.iter().zip(indices) {
-            let mut surveyor = Surveyor::new(runner, &case.model, case.settings.engine)?;
-            let trained = case
-                .model
-                .info
-                .facts
-                .trained_context
-                .unwrap_or(Test::MAX_CONTEXT)
-                .min(Test::MAX_CONTEXT);
-            let is_default = self.contexts.is_empty() && self.budget.is_none();
-            let sizes = self
-                .contexts
-                .iter()
-                .copied()
-                .chain(is_default.then_some(trained))
-                .map(|size| (size, None));
-            for (n_ctx, budget_bytes) in
-                sizes.chain(self.budget.map(|budget| (trained, Some(budget))))
-            {
-                let settings = Redactor::settings(&case.settings);
-                let mut row = MemoryRow {
-                    model,
-                    settings,
-                    n_ctx,
-                    budget_bytes,
-                    status: Status::Ok,
-                    memory: None,
-                    resident_bytes: None,
-                };
-                if let Err(error) = self.fill_in(&mut row, case, &mut surveyor, runner) {
-                    let Ok(status) = failure(&error, &case.settings) else { return Ok(record) };
-                    row.status = status;
-                }
-                record.memory.push(row);
-            }
-        }
-        Ok(record)
+        self.run_with(cases, runner, command, &mut Unobserved)
     }
 
-    fn fill_in(
+    /// As [`Self::run`], with an observer that can save the record at each checkpoint.
+    pub fn run_with(
         &self,
-        row: &mut MemoryRow,
-        case: &Case,
-        surveyor: &mut Surveyor,
+        cases: &[Case],
         runner: &Runner,
-    ) -> Result<()> {
-        let mut forecast = |size: Tokens| {
-            let placed = surveyor.place(&case.settings, size)?;
-            surveyor.forecast(&placed, Test::prefill(size.0))
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
+        check_row_count(cases.len().saturating_mul(self.contexts.len() + 1))?;
+        for size in &self.contexts {
+            if !(1..=Test::MAX_CONTEXT.0).contains(&size.0) {
+                let most = Test::MAX_CONTEXT;
+                return Err(Error::Usage(format!(
+                    "a context must be from 1 to {most} tokens, not {size}"
+                )));
+            }
+        }
+        run_study(cases, runner, command, observer, |scheduler| {
+            // A model that cannot be loaded is bad input, and is refused before any row is sized.
+            for case in cases {
+                scheduler.planner(scheduler.model_index(case), &case.settings)?;
+            }
+            scheduler.start(None)?;
+            for case in cases {
+                for mut row in self.empty_rows(scheduler.model_index(case), case) {
+                    if let Err(error) = self.size(scheduler, case, &mut row) {
+                        row.status = failure(&error, &case.settings)?;
+                    }
+                    scheduler.record.memory.push(row);
+                    scheduler.finish_round()?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// The row for the budget starts with the trained context, which is the most that it may get.
+    fn empty_rows(&self, model: usize, case: &Case) -> Vec<MemoryRow> {
+        let row = |n_ctx, budget_bytes| MemoryRow {
+            model,
+            settings: Redactor::settings(&case.settings),
+            n_ctx,
+            budget_bytes,
+            status: Status::Ok,
+            memory: None,
+            resident_bytes: None,
         };
+        let mut rows = Vec::from_iter(self.contexts.iter().map(|&size| row(size, None)));
+        if self.budget.is_some() || rows.is_empty() {
+            let trained = case.model.info.facts.trained_context.unwrap_or(Test::MAX_CONTEXT);
+            rows.push(row(trained.min(Test::MAX_CONTEXT), self.budget));
+        }
+        rows
+    }
+
+    fn size(&self, scheduler: &mut Scheduler, case: &Case, row: &mut MemoryRow) -> Result<()> {
         if let Some(budget) = row.budget_bytes {
-            row.n_ctx = largest_within(budget, row.n_ctx, &case.settings, &mut forecast)?;
+            row.n_ctx = largest_within(scheduler, case, budget, row.n_ctx)?;
         }
-        row.memory = forecast(row.n_ctx)?;
-        if let Some(memory) = row.memory.as_ref().filter(|_| self.resident) {
-            surveyor.room()?.admit(memory, &case.settings)?;
-        }
+        row.memory = forecast(scheduler, case, row.n_ctx)?;
         if row.memory.is_none() || self.resident {
-            surveyor.stand_aside();
-            self.really_allocate(row, case, runner)?;
+            let mut planner = scheduler.planner(row.model, &case.settings)?;
+            let free = planner.free_memory()?;
+            planner.admit(Test::prefill(row.n_ctx.0), row.memory.as_ref(), &free)?;
+            let allocated = self.allocate(scheduler, case, row);
+            scheduler.unload();
+            allocated?;
         }
         Ok(())
     }
 
-    /// Fills the context in a process of its own. For candle, this is the only way to know.
-    fn really_allocate(&self, row: &mut MemoryRow, case: &Case, runner: &Runner) -> Result<()> {
-        let Case { model, settings } = case;
-        let (mut host, rig) = (runner.start(model, settings.engine)?, 0);
-        let input = settings.input_for(&model.info.facts);
-        let effective: Effective = host.ask(Request::Open {
-            rig,
-            settings: settings.clone(),
-            input,
-            capacity: row.n_ctx,
-        })?;
-        // With a forecast, the last batch is enough to touch every buffer.
-        let computed =
-            effective.n_ubatch.filter(|_| row.memory.is_some()).unwrap_or(row.n_ctx).min(row.n_ctx);
-        let depth = row.n_ctx - computed;
-        host.ask::<Fill>(Request::Reach { rig, depth, fill: None })?;
-        let transient: Option<Bytes> = host.ask(Request::Transient { rig, tokens: computed })?;
+    /// Fills the context in a new process. For an engine without a forecast, that is the only way to know.
+    fn allocate(&self, scheduler: &mut Scheduler, case: &Case, row: &mut MemoryRow) -> Result<()> {
+        let rig =
+            scheduler.add_rig(RigPlan::new(row.model, &case.settings, RigKind::Sized(row.n_ctx)));
+        scheduler.load(&Group::of(vec![rig]), Reload::Workers);
+        // With a forecast, computing the last batch is enough, since that touches every buffer.
+        let computed = match row.memory {
+            Some(_) => case.settings.n_ubatch.min(case.settings.n_batch).min(row.n_ctx),
+            None => row.n_ctx,
+        };
+        scheduler.call(calls::Reach { rig, depth: row.n_ctx - computed, fill: None })?;
+        let scratch_bytes = scheduler.call(calls::Transient { rig, tokens: computed })?;
         if self.resident {
-            row.resident_bytes = host.ask(Request::Resident)?;
+            row.resident_bytes = scheduler.call_worker_of(rig, calls::Resident)?;
         }
         if row.memory.is_none() {
-            let counted: Option<Memory> = host.ask(Request::Memory { rig })?;
-            let mut memory = counted.ok_or_else(|| {
-                Error::Unsupported(
+            let Some(mut memory) = scheduler.call(calls::Memory { rig })? else {
+                return Err(Error::Unsupported(
                     "candle's memory can be counted only on the CPU, by `CountingAllocator`".into(),
-                )
-            })?;
-            memory.devices.iter_mut().for_each(|device| device.compute_bytes = transient);
+                ));
+            };
+            for device in &mut memory.devices {
+                device.compute_bytes = scratch_bytes;
+            }
             row.memory = Some(memory);
         }
         Ok(())
     }
 }
 
+fn forecast(scheduler: &mut Scheduler, case: &Case, context: Tokens) -> Result<Option<Memory>> {
+    let mut planner = scheduler.planner(scheduler.model_index(case), &case.settings)?;
+    planner.place(context)?;
+    planner.forecast(Test::prefill(context.0))
+}
+
+/// Bisects over the sizes in which llama.cpp allocates a cache.
 fn largest_within(
+    scheduler: &mut Scheduler,
+    case: &Case,
     budget: Bytes,
     most: Tokens,
-    settings: &Settings,
-    mut forecast: impl FnMut(Tokens) -> Result<Option<Memory>>,
 ) -> Result<Tokens> {
     let size = |steps: u32| Tokens(steps * CACHE_STEP).min(most);
-    let mut total = |steps: u32| {
-        let memory = forecast(size(steps))?;
-        memory.map(|memory| memory.required(settings).total()).ok_or_else(|| {
-            Error::Unsupported("candle has no forecast of its memory to fit a budget with".into())
-        })
+    let mut needed = |steps: u32| match forecast(scheduler, case, size(steps))? {
+        Some(memory) => Ok(memory.required(&case.settings).total()),
+        None => Err(Error::Unsupported(
+            "candle has no forecast of its memory to fit a budget with".into(),
+        )),
     };
-    let least = total(1)?;
+    let least = needed(1)?;
     if least > budget {
         return Err(Error::Engine(format!(
             "no context fits in {budget}: the smallest needs {least}"
         )));
     }
-    let (mut fitting, mut beyond) = (1, most.0.div_ceil(CACHE_STEP) + 1);
-    while beyond - fitting > 1 {
-        let middle = fitting.midpoint(beyond);
-        *(if total(middle)? <= budget { &mut fitting } else { &mut beyond }) = middle;
+    let mut fitting = 1;
+    let mut too_large = most.0.div_ceil(CACHE_STEP) + 1;
+    while too_large - fitting > 1 {
+        let middle = fitting.midpoint(too_large);
+        if needed(middle)? <= budget {
+            fitting = middle;
+        } else {
+            too_large = middle;
+        }
     }
     Ok(size(fitting))
 }

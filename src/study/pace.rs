@@ -1,30 +1,25 @@
-//! Decides one row's next sample, and when it has had enough.
+//! Decides what one row of a sweep samples next, and when it has had enough.
 
+use crate::engine::Features;
 use crate::native::context::CACHE_STEP;
-use crate::record::{Activity, EngineKind, Pass, Phase, Row, Sample, Sampling, Test};
+use crate::record::{Activity, Pass, Phase, Row, Sample, Sampling, Test};
+use crate::scheduler::warm_up;
 use crate::stats::Margin;
 use crate::units::{Nanos, Tokens};
 
-/// Generation is timed in slices of about this length, and at least this many in a pass.
+/// A generation is timed in slices of about this length, and in at least `MIN_SLICES` of them.
 const SLICE: Nanos = Nanos::from_millis(50);
 const MIN_SLICES: u32 = 8;
 
-/// Warm-up ends after this many samples if the last two agree, and in any case after this time.
-const WARM_UP_SAMPLES: usize = 3;
-const WARM_UP_AGREEMENT: f64 = 0.05;
-const WARM_UP_LIMIT: Nanos = Nanos::from_millis(200);
-/// A GPU loads kernels and captures a graph in its first runs of a shape, however long those take.
-const GPU_WARM_UP_SAMPLES: usize = 4;
-const GPU_WARM_UP_LIMIT: Nanos = Nanos::from_millis(20_000);
-
-/// Without `-r`, the rows of a cache share this time, and each gets at least the minimum.
+/// Without `-r`, the rows of a cache share this time, but each gets at least `MIN_BUDGET`.
 const SHARED_BUDGET: Nanos = Nanos::from_millis(4000);
 const MIN_BUDGET: Nanos = Nanos::from_millis(1000);
-/// An interval this tight ends a row early, but not from so few samples that they may agree by luck.
+/// An interval this tight ends a row early. A few samples can agree by luck, so that also takes
+/// `TIGHT_SAMPLES` samples and `TIGHT_TIME`.
 const TIGHT: Margin = Margin(0.02);
 const TIGHT_SAMPLES: usize = 8;
 const TIGHT_TIME: Nanos = Nanos::from_millis(500);
-/// Two prompts that disagree give an interval wider than this, and a third is worth its time.
+/// If two passes of a prompt give an interval wider than this, a third is worth its time.
 const LOOSE: Margin = Margin(0.25);
 const MAX_PASSES: usize = 100;
 
@@ -33,6 +28,7 @@ const MAX_SHORTENING_BIAS: f64 = 0.01;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
+    /// Bring the cache back to the row's depth.
     Rewind,
     Sample(Phase, Tokens),
     Done,
@@ -44,66 +40,65 @@ pub struct Pace {
     budget: Nanos,
     least_time: Nanos,
     spent: Nanos,
-    /// The phases that are still to warm up, last first, and the samples of the current one.
-    cold: Vec<Phase>,
-    warming: Vec<Sample>,
-    /// Tokens fed since the last rewind; `None` while the cache is someone else's.
+    /// The phases that still need their warm-up. The last one is warmed up first.
+    cold_phases: Vec<Phase>,
+    /// The warm-up samples of that phase so far.
+    warm_up_samples: Vec<Sample>,
+    /// The tokens fed since the last rewind. `None` between passes, when other rows may use the cache.
     fed: Option<Tokens>,
+    /// The samples of the pass that is under way.
     pass: Pass,
-    /// The generation that each pass times, once that is decided.
+    /// The tokens that each pass generates, once that is decided.
     generation: Option<Tokens>,
     slice: Tokens,
-    time_per_token: Option<f64>,
+    /// Of the latest sample of decode.
+    seconds_per_token: Option<f64>,
 }
 
-pub fn default_budget(rows_in_lane: usize) -> Nanos {
-    Nanos(SHARED_BUDGET.0 / rows_in_lane as u64).max(MIN_BUDGET)
+pub fn default_budget(rows_in_cache: usize) -> Nanos {
+    Nanos(SHARED_BUDGET.0 / rows_in_cache as u64).max(MIN_BUDGET)
 }
 
 impl Pace {
-    /// `prefill_is_warm` says that this rig has already run a prompt too long to gain from a warm-up.
-    pub fn new(test: Test, sampling: &Sampling, budget: Nanos, prefill_is_warm: bool) -> Self {
-        let phases = [
-            (Phase::Decode, test.n_gen > Tokens::ZERO),
-            (Phase::Prefill, test.n_prompt > Tokens::ZERO && !prefill_is_warm),
-        ];
+    /// `is_prefill_warm` says that the rig has run so long a prompt that prefill needs no warm-up.
+    pub fn new(test: Test, sampling: &Sampling, budget: Nanos, is_prefill_warm: bool) -> Self {
+        let mut cold_phases = Vec::new();
+        if sampling.warm_up && test.n_gen > Tokens::ZERO {
+            cold_phases.push(Phase::Decode);
+        }
+        if sampling.warm_up && test.n_prompt > Tokens::ZERO && !is_prefill_warm {
+            cold_phases.push(Phase::Prefill);
+        }
         Self {
             test,
             repetitions: sampling.repetitions,
             budget,
             least_time: Nanos::ZERO,
             spent: Nanos::ZERO,
-            cold: phases
-                .into_iter()
-                .filter(|(_, is_cold)| *is_cold && sampling.warm_up)
-                .map(|(phase, _)| phase)
-                .collect(),
-            warming: Vec::new(),
+            cold_phases,
+            warm_up_samples: Vec::new(),
             fed: None,
             pass: Pass::new(),
             generation: None,
             slice: Tokens(1),
-            time_per_token: None,
+            seconds_per_token: None,
         }
     }
 
-    /// Without `-r`, it then runs at least this long.
-    pub fn lasting(self, least: Nanos) -> Self {
-        Self { budget: self.budget.max(least), least_time: least, ..self }
+    /// Makes a row without `-r` run for at least this long.
+    pub fn lasting_at_least(self, least_time: Nanos) -> Self {
+        Self { budget: self.budget.max(least_time), least_time, ..self }
     }
 
     /// What the next sample is part of.
     pub fn activity(&self) -> Activity {
-        match self.cold.last() {
-            Some(_) => Activity::WarmUp,
-            None if self.fed.unwrap_or_default() < self.test.n_prompt => Activity::Prefill,
-            None => Activity::Decode,
+        if !self.cold_phases.is_empty() {
+            Activity::WarmUp
+        } else if self.fed.unwrap_or_default() < self.test.n_prompt {
+            Activity::Prefill
+        } else {
+            Activity::Decode
         }
-    }
-
-    /// Whether this row's prompts are long enough for later ones of that size to need no warm-up.
-    pub fn is_long(sample: &Sample) -> bool {
-        sample.phase == Phase::Prefill && sample.time_ns >= WARM_UP_LIMIT
     }
 
     /// Whether another row may use the cache now.
@@ -111,135 +106,141 @@ impl Pace {
         self.fed.is_none()
     }
 
+    /// Notes that the `Step::Rewind` has been done.
     pub fn rewound(&mut self) {
         self.fed = Some(Tokens::ZERO);
     }
 
-    /// Counts time against the budget.
+    /// Counts time against the budget. The warm-up is free.
     pub fn spend(&mut self, time: Nanos) {
-        if self.cold.is_empty() {
+        if self.cold_phases.is_empty() {
             self.spent += time;
         }
     }
 
     fn least_passes(&self) -> usize {
-        // A prompt is one span, and an interval needs two.
-        self.repetitions.map_or(
-            if self.test.n_prompt > Tokens::ZERO || self.test.n_gen == Tokens(1) { 2 } else { 1 },
-            |count| count as usize,
-        )
+        match self.repetitions {
+            Some(count) => count as usize,
+            // An interval needs two samples, and these tests give only one in a pass.
+            None if self.test.n_prompt > Tokens::ZERO || self.test.n_gen == Tokens(1) => 2,
+            None => 1,
+        }
     }
 
     /// From 0 to 1.
     pub fn progress(&self, row: &Row) -> f64 {
-        let length = self.test.n_prompt + self.generation.unwrap_or(self.test.n_gen);
         let in_pass: Tokens = self.pass.iter().map(|sample| sample.tokens).sum();
-        let by_work = (row.passes.len() as f64 + f64::from(in_pass.0) / f64::from(length.0))
-            / self.least_passes() as f64;
-        let by_time = if self.repetitions.is_some() {
-            1.0
-        } else {
-            self.spent.seconds() / self.budget.seconds()
+        let share_of_pass = f64::from(in_pass.0) / f64::from(self.pass_length().0);
+        let by_work = (row.passes.len() as f64 + share_of_pass) / self.least_passes() as f64;
+        let by_time = match self.repetitions {
+            Some(_) => 1.0,
+            None => self.spent.seconds() / self.budget.seconds(),
         };
         by_work.min(by_time).min(1.0)
     }
 
     fn has_enough(&self, row: &Row) -> bool {
         let passes = row.passes.len();
-        if passes < self.least_passes() || self.repetitions.is_some() {
-            return passes >= self.least_passes();
+        if passes < self.least_passes() {
+            return false;
+        }
+        if self.repetitions.is_some() {
+            return true;
         }
         let margin = row.estimate(None).and_then(|estimate| estimate.margin);
-        let is_tight = margin.is_some_and(|margin| margin <= TIGHT);
         let samples = if self.test.n_prompt > Tokens::ZERO {
             passes
         } else {
             row.passes.iter().map(Vec::len).sum()
         };
-        if self.spent < self.least_time || samples == 2 && margin > Some(LOOSE) {
+        if self.spent < self.least_time || (samples == 2 && margin > Some(LOOSE)) {
             return false;
         }
+        // A further pass is begun only if most of it fits into the budget.
         let half_a_pass = Nanos(self.spent.0 / passes as u64 / 2);
-        passes >= MAX_PASSES
-            || self.spent + half_a_pass >= self.budget
-            || is_tight && samples >= TIGHT_SAMPLES && self.spent >= TIGHT_TIME
+        let is_out_of_time = self.spent + half_a_pass >= self.budget;
+        let is_tight = margin.is_some_and(|margin| margin <= TIGHT)
+            && samples >= TIGHT_SAMPLES
+            && self.spent >= TIGHT_TIME;
+        passes >= MAX_PASSES || is_out_of_time || is_tight
     }
 
     pub fn next(&mut self, row: &Row) -> Step {
         let Some(fed) = self.fed else {
             return if self.has_enough(row) { Step::Done } else { Step::Rewind };
         };
-        if let Some(&phase) = self.cold.last() {
-            let tokens = match phase {
-                Phase::Prefill => self.test.n_prompt.min(row.settings.n_ubatch),
-                Phase::Decode => Tokens(1),
-            };
-            let is_misplaced = phase == Phase::Prefill && fed > Tokens::ZERO;
-            return if is_misplaced || fed + tokens > self.test.length() {
-                Step::Rewind
-            } else {
-                Step::Sample(phase, tokens)
-            };
+        if let Some(&phase) = self.cold_phases.last() {
+            return self.next_warm_up(phase, fed, row);
         }
         if fed < self.test.n_prompt {
             return Step::Sample(Phase::Prefill, self.test.n_prompt);
         }
         if fed == self.test.n_prompt {
-            let generation = row.timed_tokens().map_or_else(
-                || self.affordable_generation(row),
-                |timed| timed - self.test.n_prompt,
-            );
-            let by_time =
-                self.time_per_token.map_or(u32::MAX, |time| (SLICE.seconds() / time) as u32);
-            (self.generation, self.slice) =
-                (Some(generation), Tokens(by_time.min(generation.0 / MIN_SLICES).max(1)));
+            self.plan_generation(row);
         }
         Step::Sample(Phase::Decode, self.slice.min(self.pass_length() - fed))
+    }
+
+    /// Prefill warms up on one batch from the row's depth, and decode on single steps.
+    fn next_warm_up(&self, phase: Phase, fed: Tokens, row: &Row) -> Step {
+        match phase {
+            Phase::Prefill if fed == Tokens::ZERO => {
+                Step::Sample(phase, self.test.n_prompt.min(row.settings.n_ubatch))
+            }
+            Phase::Decode if fed < self.test.length() => Step::Sample(phase, Tokens(1)),
+            _ => Step::Rewind,
+        }
+    }
+
+    /// Decides how many tokens this pass generates, and in what slices.
+    fn plan_generation(&mut self, row: &Row) {
+        // All passes of a row must time the same tokens.
+        let generation = match row.timed_tokens() {
+            Some(timed) => timed - self.test.n_prompt,
+            None => self.affordable_generation(row),
+        };
+        let mut slice = generation.0 / MIN_SLICES;
+        if let Some(seconds) = self.seconds_per_token {
+            slice = slice.min((SLICE.seconds() / seconds) as u32);
+        }
+        self.generation = Some(generation);
+        self.slice = Tokens(slice.max(1));
     }
 
     fn pass_length(&self) -> Tokens {
         self.test.n_prompt + self.generation.unwrap_or(self.test.n_gen)
     }
 
-    /// Deep in a cache, the start of a generation runs at the rate of the whole.
+    /// Deep in a cache, the start of a generation runs at the rate of the whole. So a generation
+    /// that would overrun the budget can be shortened there.
     fn affordable_generation(&self, row: &Row) -> Tokens {
         let Test { n_prompt, n_gen, n_depth } = self.test;
-        // candle's memory is read at the end of a pass, so that pass must be whole.
+        // Without a forecast, the row's memory is read at the end of a pass, which must be whole.
         let may_shorten = self.repetitions.is_none()
             && n_prompt == Tokens::ZERO
-            && row.settings.engine == EngineKind::Llama;
-        let Some(time) = self.time_per_token.filter(|_| may_shorten) else { return n_gen };
-        let affordable = ((self.budget.seconds() / time) as u32).max(MIN_SLICES).min(n_gen.0);
-        // At worst, a step's time is proportional to the cells it reads, rounded up or not.
-        let is_fair = |step: u32| {
-            let span = |count: u32| {
-                (1..=count)
-                    .map(|fed| f64::from((n_depth.0 + fed).next_multiple_of(step)))
-                    .sum::<f64>()
-                    / f64::from(count)
-            };
-            span(n_gen.0) / span(affordable) - 1.0 <= MAX_SHORTENING_BIAS
+            && Features::of(row.settings.engine).forecasts_memory;
+        let (true, Some(seconds)) = (may_shorten, self.seconds_per_token) else { return n_gen };
+
+        let affordable = ((self.budget.seconds() / seconds) as u32).max(MIN_SLICES).min(n_gen.0);
+        // At worst, a step's time is proportional to the cells that it reads. Some engines round
+        // that number up, so the bias must be small both ways.
+        let is_fair = |rounding: u32| {
+            let whole = mean_cells_read(n_depth, n_gen.0, rounding);
+            whole / mean_cells_read(n_depth, affordable, rounding) - 1.0 <= MAX_SHORTENING_BIAS
         };
         let is_worth_it = affordable <= n_gen.0 / 4 * 3;
         if is_worth_it && is_fair(1) && is_fair(CACHE_STEP) { Tokens(affordable) } else { n_gen }
     }
 
-    /// Files the sample that `next` asked for. Returns whether it completed a pass.
-    pub fn file(&mut self, sample: Sample, row: &mut Row) -> bool {
+    /// Adds the sample that `next` asked for to the row. Returns whether it completed a pass.
+    pub fn add_sample(&mut self, sample: Sample, row: &mut Row) -> bool {
         let fed = self.fed.unwrap_or_default() + sample.tokens;
         self.fed = Some(fed);
         if sample.phase == Phase::Decode {
-            self.time_per_token = Some(sample.time_ns.seconds() / f64::from(sample.tokens.0));
+            self.seconds_per_token = Some(sample.time_ns.seconds() / f64::from(sample.tokens.0));
         }
-        if !self.cold.is_empty() {
-            row.warmup.push(sample);
-            self.warming.push(sample);
-            let spent = self.warming.iter().map(|sample| sample.time_ns).sum();
-            if is_warm(&self.warming) && !is_setting_up(row, self.warming.len(), spent) {
-                self.cold.pop();
-                self.warming.clear();
-                self.fed = None;
-            }
+        if !self.cold_phases.is_empty() {
+            self.add_warm_up_sample(sample, row);
             return false;
         }
         self.pass.push(sample);
@@ -250,32 +251,25 @@ impl Pace {
         }
         is_complete
     }
-}
 
-/// Whether a row's device may still be setting up, after so many runs and so much time.
-pub fn is_setting_up(row: &Row, runs: usize, spent: Nanos) -> bool {
-    row.uses_gpu() && runs < GPU_WARM_UP_SAMPLES && spent < GPU_WARM_UP_LIMIT
-}
-
-/// The untimed passes that a finished row needs before it is timed again. A long pass needs none.
-pub fn warm_ups_to_repeat(row: &Row) -> u64 {
-    let pass: Nanos = row.passes[0].iter().map(|sample| sample.time_ns).sum();
-    let most = row.warmup.len().min(GPU_WARM_UP_SAMPLES) as u64;
-    if is_setting_up(row, 0, Nanos(pass.0 * most)) {
-        most
-    } else {
-        most.min(WARM_UP_LIMIT.0 / pass.0.max(1))
+    fn add_warm_up_sample(&mut self, sample: Sample, row: &mut Row) {
+        row.warmup.push(sample);
+        self.warm_up_samples.push(sample);
+        let samples = &self.warm_up_samples;
+        let spent = samples.iter().map(|sample| sample.time_ns).sum();
+        if warm_up::has_settled(samples) && !warm_up::is_gpu_setting_up(row, samples.len(), spent) {
+            self.cold_phases.pop();
+            self.warm_up_samples.clear();
+            self.fed = None;
+        }
     }
 }
 
-fn is_warm(samples: &[Sample]) -> bool {
-    let total: Nanos = samples.iter().map(|sample| sample.time_ns).sum();
-    let agree = |[before, last]: &[Sample; 2]| {
-        (last.time_ns.seconds() / before.time_ns.seconds() - 1.0).abs() <= WARM_UP_AGREEMENT
-    };
-    total >= WARM_UP_LIMIT
-        || samples.len() >= MAX_PASSES
-        || samples.len() >= WARM_UP_SAMPLES && samples.last_chunk().is_some_and(agree)
+/// The cells of the cache that a step reads on average, over the first `steps` steps from a depth,
+/// if the engine rounds their number up to a multiple of `rounding`.
+fn mean_cells_read(depth: Tokens, steps: u32, rounding: u32) -> f64 {
+    let cells = (1..=steps).map(|step| f64::from((depth.0 + step).next_multiple_of(rounding)));
+    cells.sum::<f64>() / f64::from(steps)
 }
 
 #[cfg(test)]
@@ -283,7 +277,7 @@ mod tests {
     use super::*;
     use crate::engine::Loader;
     use crate::engine::fake::Fake;
-    use crate::record::{Placed, Settings};
+    use crate::record::{EngineKind, Placed, Settings};
     use crate::stats::simulation::Noise;
 
     /// Runs a row on a pretend clock. `micros` gives a token's time from the number of the sample.
@@ -306,7 +300,10 @@ mod tests {
                 Step::Sample(phase, tokens) => {
                     let time_ns = Nanos(micros(number) * 1000 * u64::from(tokens.0));
                     pace.spend(time_ns);
-                    pace.file(Sample { phase, tokens, time_ns, at_ns: Nanos::ZERO }, &mut row);
+                    pace.add_sample(
+                        Sample { phase, tokens, time_ns, at_ns: Nanos::ZERO },
+                        &mut row,
+                    );
                 }
             }
         }
@@ -327,7 +324,7 @@ mod tests {
     #[test]
     fn a_slow_start_stays_in_the_warm_up() {
         let row = run(Test::decode(64), Some(1), |number| 1000 + 16_000 / (1 << number.min(30)));
-        assert!(row.warmup.len() > WARM_UP_SAMPLES);
+        assert!(row.warmup.len() > warm_up::LEAST_SAMPLES);
         assert!(row.estimate(None).unwrap().mean.0 > 990.0);
     }
 

@@ -2,32 +2,27 @@
 
 use std::cell::LazyCell;
 
-use jiff::Timestamp;
-
-use super::hosts::Hosts;
-use super::lanes::{Lane, Loading};
-use super::watch::Watch;
-use super::{Case, Runner, begin, check_row_count, failure, survey};
+use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
 use crate::measure::probe::{Burst, Step};
-use crate::model::Model;
-use crate::record::{
-    Activity, Breakdown, Ceiling, Fill, Phase, Profile, Record, Redactor, Row, Sample, Sampling,
-    Status,
+use crate::record::{Activity, Breakdown, Ceiling, Fill, Phase, Profile, Record, Sample, Sampling};
+use crate::scheduler::{
+    Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved,
+    run_study,
 };
-use crate::telemetry::Clock;
 use crate::telemetry::ceiling::{self, CpuProbe};
 use crate::units::{Nanos, Tokens};
-use crate::worker::Request;
+use crate::worker::calls;
 
-const LEAST_BURSTS: usize = 3;
-/// Beyond this, a record would grow and no figure would change.
-const MOST_BURSTS: usize = 200;
-/// A profile ends early once the observer's cost is known within this, from enough bursts.
+const LEAST_ROUNDS: usize = 3;
+/// More rounds than this would make the record larger and change no figure.
+const MOST_ROUNDS: usize = 200;
+/// A profile ends early once the cost of observing is known within this share, from at least
+/// `TIGHT_ROUNDS` rounds.
 const TIGHT: f64 = 0.005;
-const TIGHT_BURSTS: usize = 30;
-/// The hardware's limits are tried this often, since they drift as the steps do.
-const CEILING_INTERVAL: Nanos = Nanos::from_millis(1000);
+const TIGHT_ROUNDS: usize = 30;
+/// The hardware's peak rates drift as the steps do, so they are measured again this often.
+const PEAK_INTERVAL: Nanos = Nanos::from_millis(1000);
 
 /// What `profile` does: times a step's kernels.
 #[derive(Clone, Debug)]
@@ -37,7 +32,7 @@ pub struct ProfileStudy {
     pub depths: Vec<Tokens>,
     /// `None` is a fast fill where that is known to change no rate.
     pub fill: Option<Fill>,
-    /// The most time for each profile, once it has three bursts.
+    /// The most time for each profile, once it has had three rounds.
     pub budget: Nanos,
 }
 
@@ -52,170 +47,176 @@ impl Default for ProfileStudy {
     }
 }
 
-struct Stage<'a> {
-    study: &'a ProfileStudy,
-    record: &'a mut Record,
-    models: &'a [Model],
-    runner: &'a Runner,
-    watch: Watch,
-    clock: Clock,
-    /// Made once the weights have their memory.
-    probe: LazyCell<Option<CpuProbe>>,
+/// The means of measuring what the hardware can do at best.
+struct Peaks {
+    /// It takes much memory, so it is made only after the weights have theirs.
+    cpu_probe: LazyCell<Option<CpuProbe>>,
     gpus: Vec<Ceiling>,
 }
 
 impl ProfileStudy {
-    fn step(&self, depth: Tokens) -> Step {
-        let phase = if self.prompt.is_some() { Phase::Prefill } else { Phase::Decode };
-        Step { phase, tokens: self.prompt.unwrap_or(Tokens(1)), depth, fill: self.fill }
-    }
-
     /// After an interruption, the record holds what there is.
     pub fn run(&self, cases: &[Case], runner: &Runner, command: &[String]) -> Result<Record> {
+        self.run_with(cases, runner, command, &mut Unobserved)
+    }
+
+    /// As [`Self::run`], with an observer that can save the record at each checkpoint.
+    pub fn run_with(
+        &self,
+        cases: &[Case],
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
         check_row_count(cases.len().saturating_mul(self.depths.len()))?;
-        let (mut record, models, indices) = begin(cases, command)?;
-        let (clock, mut lanes) = (Clock::starting_at(Nanos::ZERO), Vec::new());
-        for (Case { settings, .. }, model) in cases.iter().zip(indices) {
-            for extent in self.depths.iter().map(|&depth| self.step(depth).extent()) {
-                extent.validate()?;
-                lanes.push(Lane::new(model, settings, record.rows.len()));
-                record.rows.push(Row::new(model, Redactor::settings(settings), extent));
+        run_study(cases, runner, command, observer, |scheduler| {
+            let mut rigs = Vec::new();
+            for case in cases {
+                for &depth in &self.depths {
+                    let step = self.step(depth);
+                    step.extent().validate()?;
+                    let model = scheduler.model_index(case);
+                    let rig = scheduler.add_rig(RigPlan::new(
+                        model,
+                        &case.settings,
+                        RigKind::Profile(step),
+                    ));
+                    scheduler.add_row(rig, step.extent());
+                    rigs.push(rig);
+                }
             }
-        }
-        let waves = survey::plan(&mut record.rows, lanes, &models, runner, Loading::Shared)?;
-        let watch = Watch::start(&mut record, Sampling::default().telemetry_ns, clock, runner);
-        let (probe, gpus) = (LazyCell::new(CpuProbe::new as _), ceiling::of_gpus());
-        let mut stage = Stage {
-            study: self,
-            record: &mut record,
-            models: &models,
-            runner,
-            watch,
-            clock,
-            probe,
-            gpus,
-        };
-        match waves.iter().try_for_each(|lanes| stage.run(lanes)) {
-            Ok(()) | Err(Error::Interrupted) => stage.watch.file(stage.record),
-            Err(error) => return Err(error),
-        }
-        record.profiles.sort_by_key(|profile| profile.row);
-        Ok(record)
-    }
-}
-
-impl Stage<'_> {
-    /// A row that fails may have taken a shared host with it, so the others start again.
-    fn run(&mut self, lanes: &[Lane]) -> Result<()> {
-        let earlier = self.record.profiles.len();
-        loop {
-            let is_pending =
-                |lane: &&Lane| self.record.rows[lane.rows[0]].status == Status::Pending;
-            let lanes = Vec::from_iter(lanes.iter().filter(is_pending).cloned());
-            let Err((seat, error)) = self.attempt(&lanes) else { return Ok(()) };
-            self.record.rows[lanes[seat].rows[0]].status = failure(&error, &lanes[seat].settings)?;
-            self.record.profiles.truncate(earlier);
-            lanes.iter().for_each(|lane| self.record.rows[lane.rows[0]].passes.clear());
-        }
-    }
-
-    /// An error comes with its seat.
-    fn attempt(&mut self, lanes: &[Lane]) -> Result<(), (usize, Error)> {
-        let mut hosts = Hosts::new(lanes, self.models, Loading::Shared, |_| self.runner);
-        let first = self.record.profiles.len();
-        for (seat, lane) in lanes.iter().enumerate() {
-            let profile = self.open(&mut hosts, seat, lane).map_err(|error| (seat, error))?;
-            self.record.profiles.push(profile);
-        }
-        let (start, each) =
-            (self.clock.now(), |time: Nanos| Nanos(time.0.saturating_mul(lanes.len() as u64)));
-        let mut next_ceiling = start;
-        // All go on until the last has enough, so that all meet the same state of the machine.
-        loop {
-            let is_late = self.clock.now() - start >= each(self.study.budget);
-            let is_last =
-                self.record.profiles[first..].iter().all(|it| self.has_enough(it, is_late));
-            if is_last || self.clock.now() >= next_ceiling {
-                hosts.rest(&self.watch);
-                (first..self.record.profiles.len()).for_each(|index| self.try_ceiling(index));
-                next_ceiling = self.clock.now() + each(CEILING_INTERVAL);
-            }
-            if is_last {
-                lanes.iter().for_each(|lane| self.record.rows[lane.rows[0]].status = Status::Ok);
-                return Ok(());
-            }
-            for seat in 0..lanes.len() {
-                self.burst(&mut hosts, seat, first + seat).map_err(|error| (seat, error))?;
-            }
-        }
-    }
-
-    fn open(&mut self, hosts: &mut Hosts, seat: usize, lane: &Lane) -> Result<Profile> {
-        let (index, settings) = (lane.rows[0], lane.settings.clone());
-        let row = &mut self.record.rows[index];
-        let (step, input) = (
-            self.study.step(row.test.n_depth),
-            settings.input_for(&self.models[lane.model].info.facts),
-        );
-        hosts.announce(seat, &self.watch, index, Activity::Load, None)?;
-        let effective = hosts.ask(
-            seat,
-            &self.watch,
-            Request::OpenProbe { rig: seat, settings, input, step },
-        )?;
-        hosts.announce(seat, &self.watch, index, Activity::WarmUp, Some(&effective))?;
-        let (listing, fill) = hosts.ask(seat, &self.watch, Request::List { rig: seat })?;
-        (row.started, row.input, row.fill) = (Some(Timestamp::now()), Some(input), Some(fill));
-        row.test = step.test(step.count());
-        let is_used = |gpu: &&Ceiling| effective.gpus().any(|placed| placed.device == gpu.device);
-        let ceilings = self.gpus.iter().filter(is_used).cloned().collect();
-        row.ran_on(effective, &lane.settings.load.rpc);
-        Ok(Profile {
-            row: index,
-            phase: step.phase,
-            steps: step.count(),
-            listing,
-            bursts: Vec::new(),
-            ceilings,
+            let groups = scheduler.plan(&rigs, Sharing::Weights)?;
+            scheduler.start(Sampling::default().telemetry_ns)?;
+            let peaks = Peaks { cpu_probe: LazyCell::new(CpuProbe::new), gpus: ceiling::of_gpus() };
+            groups.iter().try_for_each(|group| self.profile_group(scheduler, group, &peaks))
         })
     }
 
-    fn burst(&mut self, hosts: &mut Hosts, seat: usize, index: usize) -> Result<()> {
-        let profile = &mut self.record.profiles[index];
-        let (row, phase) = (&mut self.record.rows[profile.row], profile.phase);
-        hosts.announce(seat, &self.watch, profile.row, phase.into(), row.effective.as_ref())?;
-        let Burst { plain_ns, kernels_ns } =
-            hosts.ask(seat, &self.watch, Request::Burst { rig: seat })?;
-        let tokens = row.test.length();
-        row.passes.push(vec![Sample { phase, tokens, time_ns: plain_ns, at_ns: self.clock.now() }]);
-        profile.bursts.push(kernels_ns);
+    fn step(&self, depth: Tokens) -> Step {
+        match self.prompt {
+            Some(tokens) => Step { phase: Phase::Prefill, tokens, depth, fill: self.fill },
+            None => Step { phase: Phase::Decode, tokens: Tokens(1), depth, fill: self.fill },
+        }
+    }
+
+    /// All rows go on until the last has enough, so that all meet the same state of the machine.
+    fn profile_group(&self, scheduler: &mut Scheduler, group: &Group, peaks: &Peaks) -> Result<()> {
+        scheduler.load(group, Reload::Workers);
+        for row in scheduler.pending_rows(group) {
+            if let Err(error) = self.list_kernels(scheduler, row, peaks) {
+                scheduler.fail(row, &error)?;
+            }
+        }
+        let for_all_rows = |time: Nanos| Nanos(time.0.saturating_mul(group.rigs.len() as u64));
+        let deadline = scheduler.now() + for_all_rows(self.budget);
+        let mut next_peak = scheduler.now();
+        loop {
+            let rows = scheduler.pending_rows(group);
+            let is_out_of_time = scheduler.now() >= deadline;
+            let is_done = rows.iter().all(|&row| has_enough(scheduler.record, row, is_out_of_time));
+            if is_done || scheduler.now() >= next_peak {
+                scheduler.pause_workers();
+                rows.iter().for_each(|&row| peaks.measure_cpu(scheduler.record, row));
+                next_peak = scheduler.now() + for_all_rows(PEAK_INTERVAL);
+            }
+            if is_done {
+                return scheduler.finish(&rows);
+            }
+            for row in rows {
+                if let Err(error) = self.time_steps(scheduler, row, peaks) {
+                    scheduler.fail(row, &error)?;
+                }
+            }
+            scheduler.finish_round()?;
+        }
+    }
+
+    /// Warms the row's rig up and lists its kernels. The first time, that begins the row's profile.
+    fn list_kernels(&self, scheduler: &mut Scheduler, index: usize, peaks: &Peaks) -> Result<()> {
+        let rig = scheduler.rig_of(index);
+        let (listing, fill) = scheduler.measure(index, Activity::WarmUp, calls::List { rig })?;
+        scheduler.mark_warm(rig);
+
+        let Record { rows, profiles, .. } = &mut *scheduler.record;
+        let position = match profiles.binary_search_by_key(&index, |profile| profile.row) {
+            Ok(known) if profiles[known].listing.kernels == listing.kernels => return Ok(()),
+            Ok(_) => return Err(Error::Check("the step has other kernels after a reload".into())),
+            Err(position) => position,
+        };
+        let row = &mut rows[index];
+        let step = self.step(row.test.n_depth);
+        row.fill = Some(fill);
+        // From now on the row's test is what one of its passes times.
+        row.test = step.test(step.count());
+        let used_gpus = Vec::from_iter(row.effective.iter().flat_map(|effective| effective.gpus()));
+        let mut ceilings = peaks.gpus.clone();
+        ceilings.retain(|peak| used_gpus.iter().any(|gpu| gpu.device == peak.device));
+        let (phase, steps) = (step.phase, step.count());
+        let profile = Profile { row: index, phase, steps, listing, bursts: Vec::new(), ceilings };
+        profiles.insert(position, profile);
         Ok(())
     }
 
-    fn try_ceiling(&mut self, index: usize) {
-        let profile = &mut self.record.profiles[index];
-        let settings = &self.record.rows[profile.row].settings;
-        // The probe's threads are not pinned, so they would measure other cores; unoptimised, they
-        // would measure their own code.
+    /// One row's share of a round.
+    fn time_steps(&self, scheduler: &mut Scheduler, index: usize, peaks: &Peaks) -> Result<()> {
+        let rig = scheduler.rig_of(index);
+        // Another row may have crashed the worker that this one shares.
+        if !scheduler.is_warm(rig) {
+            self.list_kernels(scheduler, index, peaks)?;
+        }
+        let phase = profile_of(scheduler.record, index).phase;
+        let Burst { plain_ns, kernels_ns } =
+            scheduler.measure(index, phase.into(), calls::Burst { rig })?;
+
+        let at_ns = scheduler.now();
+        let row = &mut scheduler.record.rows[index];
+        row.passes.push(vec![Sample {
+            phase,
+            tokens: row.test.length(),
+            time_ns: plain_ns,
+            at_ns,
+        }]);
+        profile_of(scheduler.record, index).bursts.push(kernels_ns);
+        Ok(())
+    }
+}
+
+impl Peaks {
+    /// Measures the CPU with the row's threads, and keeps the best figures so far.
+    fn measure_cpu(&self, record: &mut Record, row: usize) {
+        let settings = &record.rows[row].settings;
+        // The probe's threads are not pinned, so with a CPU mask they would measure other cores.
+        // In an unoptimised build they would measure the slowness of their own code.
         if !settings.scheduling.cpus.is_empty() || env!("DYNO_OPT_LEVEL") == "0" {
             return;
         }
-        let Some(tried) = self.probe.as_ref().map(|it| it.measure(settings.n_threads)) else {
-            return;
-        };
-        match profile.ceilings.iter_mut().find(|known| known.device == tried.device) {
-            Some(known) => known.raise_to(&tried),
-            None => profile.ceilings.push(tried),
+        let Some(probe) = &*self.cpu_probe else { return };
+        let measured = probe.measure(settings.n_threads);
+        let known = &mut profile_of(record, row).ceilings;
+        match known.iter_mut().find(|peak| peak.device == measured.device) {
+            Some(peak) => peak.raise_to(&measured),
+            None => known.push(measured),
         }
     }
+}
 
-    fn has_enough(&self, profile: &Profile, is_late: bool) -> bool {
-        let bursts = profile.bursts.len();
-        let is_tight = || {
-            let interval = Breakdown::of(self.record, profile).and_then(|it| it.overhead.interval);
-            interval.is_some_and(|(low, high)| high - low <= 2.0 * TIGHT)
-        };
-        bursts >= LEAST_BURSTS
-            && (is_late || bursts >= MOST_BURSTS || bursts >= TIGHT_BURSTS && is_tight())
+fn profile_of(record: &mut Record, row: usize) -> &mut Profile {
+    let found = record.profiles.iter_mut().find(|profile| profile.row == row);
+    found.expect("a row that has not failed has a profile")
+}
+
+fn has_enough(record: &Record, row: usize, is_out_of_time: bool) -> bool {
+    let rounds = record.rows[row].passes.len();
+    if rounds < LEAST_ROUNDS {
+        return false;
     }
+    if is_out_of_time || rounds >= MOST_ROUNDS {
+        return true;
+    }
+    if rounds < TIGHT_ROUNDS {
+        return false;
+    }
+    let profile = record.profiles.iter().find(|profile| profile.row == row);
+    let overhead = profile.and_then(|profile| Breakdown::of(record, profile)?.overhead.interval);
+    overhead.is_some_and(|(low, high)| high - low <= 2.0 * TIGHT)
 }

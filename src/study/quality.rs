@@ -1,17 +1,18 @@
-//! Has every variant predict one text, a chunk at a time.
+//! Has every variant of a comparison predict one text, a chunk at a time.
 
-use super::lanes::{Lane, Loading};
-use super::race::{Heat, Track};
-use super::survey::Surveyor;
+use std::path::Path;
+
 use crate::error::{Error, IoContext, Result};
 use crate::measure::quality::Chunk;
 use crate::record::{Activity, Quality, Settings};
+use crate::scheduler::{Group, Reload, RigKind, RigPlan, Scheduler, Sharing};
 use crate::units::{Sha256, Tokens};
-use crate::worker::Request;
+use crate::worker::RigId;
+use crate::worker::calls::{self, Call};
 
 /// Text is tokenized in blocks of about this many bytes.
 const BLOCK: usize = 1 << 16;
-/// Variants that do not fit in memory together score this many chunks for each load.
+/// Variants that do not fit into memory together score this many chunks each time they are loaded.
 const CHUNKS_PER_LOAD: usize = 8;
 
 /// The text that the variants of a comparison predict.
@@ -25,123 +26,213 @@ pub struct QualityText {
 }
 
 impl Default for QualityText {
-    /// Prose, dialogue, code and arithmetic of our own: enough to rank quants, not to quote.
+    /// Prose, dialogue, code and arithmetic of our own. It is enough to rank quants, but too short
+    /// for a perplexity that is worth quoting.
     fn default() -> Self {
         Self { text: crate::measure::TEXT.into(), context: Tokens(512), chunks: None }
     }
-}
-
-/// Cuts before a space between two letters, where every tokenizer starts a new token.
-fn blocks(mut text: &str) -> impl Iterator<Item = &str> {
-    std::iter::from_fn(move || {
-        let is_gap =
-            |it: &[u8]| it[0].is_ascii_alphabetic() && it[1] == b' ' && it[2].is_ascii_alphabetic();
-        let gap = text.as_bytes().windows(3).skip(BLOCK).take(BLOCK).position(is_gap);
-        let block;
-        (block, text) = text.split_at(
-            gap.map_or_else(|| text.ceil_char_boundary(2 * BLOCK), |gap| BLOCK + gap + 1),
-        );
-        (!block.is_empty()).then_some(block)
-    })
 }
 
 impl QualityText {
     pub(crate) fn sha256(&self) -> Sha256 {
         Sha256::of(&self.text)
     }
+}
 
-    /// Gives the baseline's surveyor, which can tokenize for all.
-    fn check_vocabularies<'a>(track: &Track<'a>, lanes: &[Lane]) -> Result<Surveyor<'a>> {
-        let survey = |lane: &Lane| {
-            let mut surveyor =
-                Surveyor::new(track.runner, &track.models[lane.model], lane.settings.engine)?;
-            surveyor.ask::<Sha256>(Request::Fingerprint).map(|print| (surveyor, print))
-        };
-        let (surveyor, expected) = survey(&lanes[0])?;
-        for lane in lanes.iter().filter(|lane| lane.model != lanes[0].model) {
-            if survey(lane)?.1 != expected {
-                let problem = "its vocabulary is not the baseline's, so --quality cannot compare their predictions";
-                return Err(Error::bad_file(track.models[lane.model].files.path(), problem));
-            }
+/// Splits off the text's first block. It ends before a space between two letters if there is one,
+/// since every tokenizer starts a new token there.
+fn split_block(text: &str) -> (&str, &str) {
+    let is_gap = |bytes: &[u8]| {
+        bytes[0].is_ascii_alphabetic() && bytes[1] == b' ' && bytes[2].is_ascii_alphabetic()
+    };
+    match text.as_bytes().windows(3).skip(BLOCK).take(BLOCK).position(is_gap) {
+        Some(gap) => text.split_at(BLOCK + gap + 1),
+        None => text.split_at(text.ceil_char_boundary(2 * BLOCK)),
+    }
+}
+
+/// Asks the engine of a row about that row's vocabulary.
+fn ask_vocabulary<C: Call>(scheduler: &mut Scheduler, row: usize, call: C) -> Result<C::Reply> {
+    let plan = scheduler.rig(scheduler.rig_of(row));
+    let (model, engine) = (plan.model, plan.settings.engine);
+    scheduler.planner(model, &Settings::new(engine))?.call(call)
+}
+
+/// Tokenizes the text as it is needed, so that a long one is never held as tokens.
+struct Chunks<'a> {
+    text: &'a QualityText,
+    /// The row whose tokenizer is used.
+    baseline: usize,
+    unread: &'a str,
+    /// Tokens that are in no chunk yet.
+    tokens: Vec<u32>,
+    chunks_left: usize,
+}
+
+impl Chunks<'_> {
+    /// Tokenizes until there is a whole chunk, and returns whether there is.
+    fn has_next(&mut self, scheduler: &mut Scheduler) -> Result<bool> {
+        if self.chunks_left == 0 {
+            return Ok(false);
         }
-        Ok(surveyor)
+        while self.tokens.len() < self.text.context.count() {
+            if self.unread.is_empty() {
+                return Ok(false);
+            }
+            let is_start = self.unread.len() == self.text.text.len();
+            let (block, rest) = split_block(self.unread);
+            self.unread = rest;
+            let call = calls::Tokenize { text: block.into(), is_start };
+            self.tokens.extend(ask_vocabulary(scheduler, self.baseline, call)?);
+        }
+        Ok(true)
     }
 
-    /// For each lane, of which the first is the baseline. A lane that fails has none.
-    pub(super) fn score(
-        &self,
-        track: &mut Track,
-        lanes: &[Lane],
-        fit_together: bool,
-    ) -> Result<Vec<Option<Quality>>> {
-        let length = self.context.count();
-        if !(4..=1 << 16).contains(&length) || self.chunks == Some(0) {
+    /// The next `count` chunks, or as many as are left.
+    fn take(&mut self, scheduler: &mut Scheduler, count: usize) -> Result<Vec<Vec<u32>>> {
+        let mut chunks = Vec::new();
+        while chunks.len() < count && self.has_next(scheduler)? {
+            chunks.push(self.tokens.drain(..self.text.context.count()).collect());
+            self.chunks_left -= 1;
+        }
+        Ok(chunks)
+    }
+}
+
+/// One variant while it is scored.
+struct ScoredVariant {
+    /// Its row of the first test, which fails if the scoring does.
+    row: usize,
+    /// Scoring needs another context size than the tests, and one sequence.
+    rig: RigId,
+    /// The token that its model wants at the start of each chunk.
+    bos_token: Option<u32>,
+    total: Quality,
+}
+
+/// The scoring of a comparison's variants, of which the first is the baseline.
+pub(super) struct Scoring<'a> {
+    variants: Vec<ScoredVariant>,
+    chunks: Chunks<'a>,
+    /// Holds the baseline's predictions for the chunks that are being scored.
+    folder: tempfile::TempDir,
+}
+
+impl<'a> Scoring<'a> {
+    /// Checks the text and the vocabularies, without loading weights. `rows` has one for each variant.
+    pub fn prepare(
+        scheduler: &mut Scheduler,
+        text: &'a QualityText,
+        rows: Vec<usize>,
+    ) -> Result<Self> {
+        if !(4..=1 << 16).contains(&text.context.0) || text.chunks == Some(0) {
             return Err(Error::Usage(
                 "a chunk takes 4 to 65536 tokens, and --chunks at least 1".into(),
             ));
         }
-        let mut tokenizer = Self::check_vocabularies(track, lanes)?;
-        let (mut blocks, mut tokens) = (blocks(&self.text).enumerate(), Vec::<u32>::new());
-        let mut next_chunk = || -> Result<Option<Vec<u32>>> {
-            while tokens.len() < length {
-                let Some((number, text)) = blocks.next() else { return Ok(None) };
-                tokens.extend(tokenizer.ask::<Vec<u32>>(Request::Tokenize {
-                    text: text.into(),
-                    is_start: number == 0,
-                })?);
+        let baseline = rows[0];
+        let baseline_vocabulary = ask_vocabulary(scheduler, baseline, calls::Fingerprint)?;
+        let mut variants = Vec::new();
+        for row in rows {
+            let model = scheduler.row(row).model;
+            if model != scheduler.row(baseline).model
+                && ask_vocabulary(scheduler, row, calls::Fingerprint)? != baseline_vocabulary
+            {
+                let problem = "its vocabulary is not the baseline's, so --quality cannot compare their predictions";
+                return Err(Error::bad_file(scheduler.model(model).files.path(), problem));
             }
-            Ok(Some(tokens.drain(..length).collect()))
-        };
+            // The start of an empty text is the BOS token alone, if the model wants one.
+            let start = calls::Tokenize { text: String::new(), is_start: true };
+            let bos_token = ask_vocabulary(scheduler, row, start)?.first().copied();
 
-        let single = |lane: &Lane| Lane {
-            settings: Settings { n_parallel: 1, ..lane.settings.clone() },
-            ..lane.clone()
-        };
-        let mut heats = Vec::from_iter(lanes.iter().map(|_| None));
-        let mut totals = vec![Quality::default(); lanes.len()];
-        let folder = tempfile::tempdir().cannot("write to the folder", &std::env::temp_dir())?;
-        let mut chunks =
-            std::iter::from_fn(|| next_chunk().transpose()).take(self.chunks.unwrap_or(usize::MAX));
-        let per_load = if fit_together { 1 } else { CHUNKS_PER_LOAD };
-        let mut has_chunks = false;
-        while let batch = chunks.by_ref().take(per_load).collect::<Result<Vec<_>>>()?
-            && !batch.is_empty()
-        {
-            has_chunks = true;
-            for (variant, lane) in lanes.iter().enumerate() {
-                let heat: &mut Heat = heats[variant]
-                    .get_or_insert_with(|| track.heat(vec![single(lane)], Loading::Paired));
-                for (number, tokens) in batch.iter().cloned().enumerate() {
-                    if track.is_racing(lane) && track.is_racing(&lanes[0]) {
-                        let chunk = Chunk {
-                            tokens,
-                            reference: folder.path().join(number.to_string()),
-                            is_baseline: variant == 0,
-                        };
-                        let score = track.ask(
-                            heat,
-                            0,
-                            self.context,
-                            Some((Activity::Fill, Request::Score { rig: 0, chunk })),
-                        )?;
-                        totals[variant] += score.unwrap_or_default();
-                    }
-                }
-                track.watch.rest();
-                heats[variant].take_if(|_| !fit_together);
-            }
+            let timed = scheduler.rig(scheduler.rig_of(row)).clone();
+            let settings = Settings { n_parallel: 1, ..timed.settings };
+            let rig = scheduler.add_rig(RigPlan {
+                settings,
+                kind: RigKind::Sized(text.context),
+                ..timed
+            });
+            variants.push(ScoredVariant { row, rig, bos_token, total: Quality::default() });
         }
-        if !has_chunks {
+
+        let chunks_left = text.chunks.unwrap_or(usize::MAX);
+        let mut chunks =
+            Chunks { text, baseline, unread: &text.text, tokens: Vec::new(), chunks_left };
+        if !chunks.has_next(scheduler)? {
             return Err(Error::Usage(format!(
-                "the text has fewer than the {length} tokens of one chunk; lower -c"
+                "the text has fewer than the {} tokens of one chunk; lower -c",
+                text.context
             )));
         }
-        let is_whole = |lane| track.is_racing(lane) && track.is_racing(&lanes[0]);
-        Ok(totals
-            .into_iter()
-            .zip(lanes)
-            .map(|(total, lane)| is_whole(lane).then_some(total))
-            .collect())
+        let folder = tempfile::tempdir().cannot("write to the folder", &std::env::temp_dir())?;
+        Ok(Self { variants, chunks, folder })
+    }
+
+    /// Returns each variant's quality. A variant has none if it or the baseline failed.
+    pub fn run(
+        mut self,
+        scheduler: &mut Scheduler,
+        fit_together: bool,
+    ) -> Result<Vec<Option<Quality>>> {
+        let sharing = Sharing::WeightsAndThreads;
+        if fit_together {
+            let rigs = self.variants.iter().map(|variant| variant.rig).collect();
+            scheduler.load(&Group { rigs, sharing }, Reload::Workers);
+        }
+        let baseline = self.variants[0].row;
+        let can_score = |scheduler: &Scheduler, row| {
+            scheduler.is_pending(row) && scheduler.is_pending(baseline)
+        };
+
+        let at_once = if fit_together { 1 } else { CHUNKS_PER_LOAD };
+        while scheduler.is_pending(baseline) {
+            let chunks = match self.chunks.take(scheduler, at_once) {
+                Ok(chunks) if chunks.is_empty() => break,
+                Ok(chunks) => chunks,
+                Err(error) => {
+                    scheduler.fail(baseline, &error)?;
+                    break;
+                }
+            };
+            for variant in &mut self.variants {
+                if !fit_together {
+                    scheduler.load(&Group { rigs: vec![variant.rig], sharing }, Reload::Workers);
+                }
+                for (number, tokens) in chunks.iter().enumerate() {
+                    if can_score(scheduler, variant.row) {
+                        let reference = self.folder.path().join(number.to_string());
+                        variant.score(scheduler, tokens, &reference, variant.row == baseline)?;
+                    }
+                }
+            }
+        }
+        scheduler.unload();
+        let quality =
+            |variant: &ScoredVariant| can_score(scheduler, variant.row).then_some(variant.total);
+        Ok(self.variants.iter().map(quality).collect())
+    }
+}
+
+impl ScoredVariant {
+    fn score(
+        &mut self,
+        scheduler: &mut Scheduler,
+        tokens: &[u32],
+        reference: &Path,
+        is_baseline: bool,
+    ) -> Result<()> {
+        // As in llama-perplexity, BOS replaces the first token of each chunk. That is done here,
+        // so that every engine and every binary is fed the same tokens.
+        let mut tokens = tokens.to_vec();
+        if let Some(bos_token) = self.bos_token {
+            tokens[0] = bos_token;
+        }
+        let chunk = Chunk { tokens, reference: reference.to_owned(), is_baseline };
+        match scheduler.measure(self.row, Activity::Fill, calls::Score { rig: self.rig, chunk }) {
+            Ok(quality) => self.total += quality,
+            Err(error) => scheduler.fail(self.row, &error)?,
+        }
+        Ok(())
     }
 }
 
@@ -152,9 +243,15 @@ mod tests {
     #[test]
     fn blocks_are_bounded_and_lose_nothing() {
         for text in ["one two, ".repeat(30_000), "語".repeat(100_000)] {
-            let cut = Vec::from_iter(blocks(&text));
-            assert!(cut.len() > 2 && cut.iter().all(|block| block.len() < 2 * BLOCK + 4));
-            assert!(cut.concat() == text && (!text.is_ascii() || cut[1].starts_with(" two")));
+            let (mut blocks, mut unread) = (Vec::new(), text.as_str());
+            while !unread.is_empty() {
+                let (block, rest) = split_block(unread);
+                blocks.push(block);
+                unread = rest;
+            }
+            assert!(blocks.len() > 2 && blocks.iter().all(|block| block.len() < 2 * BLOCK + 4));
+            assert_eq!(blocks.concat(), text);
+            assert!(!text.is_ascii() || blocks[1].starts_with(" two"));
         }
     }
 }

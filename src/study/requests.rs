@@ -1,20 +1,21 @@
 //! Real requests, on each model and set-up in turn.
 
-use super::answers::Panel;
-use super::hosts::Hosts;
-use super::survey::Surveyor;
-use super::validation::Examiner;
-use super::watch::Watch;
-use super::{Case, Runner, begin, check_row_count};
-use crate::error::{Error, Result, refuse_first};
+use super::repetition::{Mode, Repetitions};
+use super::row_limit::check_row_count;
+use super::validation::Validator;
+use crate::error::{Error, Result};
 use crate::measure::respond::{Assignment, Prompt};
 use crate::model::Model;
 use crate::record::{
-    DeviceMemory, Drafting, Memory, Record, Sampling, Series, Settings, Speculation, Test, Workload,
+    DeviceMemory, Drafting, Memory, Record, Redactor, Sampling, Series, Settings, Speculation,
+    Test, Workload,
 };
-use crate::telemetry::Clock;
+use crate::scheduler::{
+    Case, EachRound, Observer, RigKind, RigPlan, Runner, Scheduler, Unobserved, new_record,
+    run_study,
+};
 use crate::units::{Bytes, Nanos, Sha256, Tokens};
-use crate::worker::Request;
+use crate::worker::calls;
 
 /// What `run` does: times whole requests.
 #[derive(Clone, Debug)]
@@ -34,16 +35,19 @@ pub struct RequestStudy {
     pub telemetry: Option<Nanos>,
 }
 
-/// One workload on one case, found fit to run.
-pub(super) struct Job<'a> {
-    pub case: &'a Case,
-    pub workload: &'a Workload,
-    pub examiner: Examiner<'a>,
+/// One workload on one case, which has passed the checks that need no weights.
+struct Job<'a> {
+    /// An index into the record's models.
+    model: usize,
+    asked_settings: &'a Settings,
     /// With the placement that the engine chose.
-    pub settings: Settings,
-    pub prompt: Prompt,
-    pub capacity: Tokens,
-    pub memory: Option<Memory>,
+    settings: Settings,
+    workload: &'a Workload,
+    validator: Validator<'a>,
+    prompt: Prompt,
+    capacity: Tokens,
+    /// The forecast for plain decoding.
+    memory: Option<Memory>,
 }
 
 impl RequestStudy {
@@ -62,11 +66,53 @@ impl RequestStudy {
         }
     }
 
+    /// What each case would be fed for each workload, if all checks that need no weights pass.
+    pub fn prompts(&self, cases: &[Case], runner: &Runner) -> Result<Vec<Prompt>> {
+        self.validate(cases)?;
+        let (mut record, models) = new_record(cases, &[])?;
+        let mut observer = Unobserved;
+        let mut scheduler = Scheduler::new(&mut record, models, runner, &mut observer);
+        let draft_model = self.draft_model.as_ref().map(|model| scheduler.add_model(model));
+        let jobs = self.check_all(&mut scheduler, cases, draft_model)?;
+        Ok(jobs.into_iter().map(|job| job.prompt).collect())
+    }
+
+    /// `observer` sees the record after each repetition. After an interruption, the record holds
+    /// the repetitions that were finished.
+    pub fn run(
+        &self,
+        cases: &[Case],
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn FnMut(&Record) -> Result<()>,
+    ) -> Result<Record> {
+        self.run_with(cases, runner, command, &mut EachRound(observer))
+    }
+
+    /// As [`Self::run`], with an observer that is told of the start and of each checkpoint too.
+    pub fn run_with(
+        &self,
+        cases: &[Case],
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
+        self.validate(cases)?;
+        run_study(cases, runner, command, observer, |scheduler| {
+            let draft_model = self.draft_model.as_ref().map(|model| scheduler.add_model(model));
+            let jobs = self.check_all(scheduler, cases, draft_model)?;
+            scheduler.start(self.telemetry)?;
+            jobs.iter().try_for_each(|job| self.repeat(scheduler, job, draft_model))
+        })
+    }
+
     /// The modes that were asked for, then plain decoding if it is not among them.
     fn draftings(&self) -> Vec<Drafting> {
-        let baseline = Some(Speculation::None).filter(|plain| !self.modes.contains(plain));
-        let modes = self.modes.iter().copied().chain(baseline);
-        modes.map(|mode| Drafting::new(mode, self.draft_tokens)).collect()
+        let mut modes = self.modes.clone();
+        if !modes.contains(&Speculation::None) {
+            modes.push(Speculation::None);
+        }
+        modes.into_iter().map(|mode| Drafting::new(mode, self.draft_tokens)).collect()
     }
 
     fn longest_draft(&self) -> Tokens {
@@ -79,32 +125,103 @@ impl RequestStudy {
         check_row_count(counts.into_iter().fold(1, usize::saturating_mul))?;
         self.workloads.iter().try_for_each(|workload| workload.request.validate())?;
 
-        let (has_draft, longest) = (self.modes.contains(&Speculation::Draft), self.longest_draft());
-        let any_case = |is_wrong: &dyn Fn(&Settings) -> bool| {
-            longest > Tokens::ZERO && cases.iter().any(|case| is_wrong(&case.settings))
-        };
-        let is_repeated = |index: usize| self.modes[..index].contains(&self.modes[index]);
-        let problems = [
-            (self.repetitions == 0, "-r must be at least 1"),
-            ((0..self.modes.len()).any(is_repeated), "--speculate names a mode twice"),
-            (has_draft && self.draft_model.is_none(), "--speculate draft needs --draft-model"),
-            (!has_draft && self.draft_model.is_some(), "--draft-model needs --speculate draft"),
-            (
-                self.draft_tokens
-                    .is_some_and(|most| !(Tokens(1)..=Drafting::LONGEST).contains(&most)),
-                "--draft-max must be from 1 to 63",
-            ),
-            (any_case(&|settings| settings.n_parallel > 1), "speculation takes one stream (-np 1)"),
-            (
-                any_case(&|settings| {
-                    settings.n_ubatch.min(settings.n_batch) <= longest + Tokens(1)
-                }),
-                "a draft and the token before it must be shorter than a batch (-b, -ub)",
-            ),
-        ];
-        refuse_first(problems)
+        let refuse = |problem: &str| Err(Error::Usage(problem.into()));
+        if self.repetitions == 0 {
+            return refuse("-r must be at least 1");
+        }
+        for (index, mode) in self.modes.iter().enumerate() {
+            if self.modes[..index].contains(mode) {
+                return refuse("--speculate names a mode twice");
+            }
+        }
+        match (self.modes.contains(&Speculation::Draft), &self.draft_model) {
+            (true, None) => return refuse("--speculate draft needs --draft-model"),
+            (false, Some(_)) => return refuse("--draft-model needs --speculate draft"),
+            _ => {}
+        }
+        if self.draft_tokens.is_some_and(|most| !(Tokens(1)..=Drafting::LONGEST).contains(&most)) {
+            return refuse("--draft-max must be from 1 to 63");
+        }
+        let longest_draft = self.longest_draft();
+        if longest_draft == Tokens::ZERO {
+            return Ok(());
+        }
+        for Case { settings, .. } in cases {
+            if settings.n_parallel > 1 {
+                return refuse("speculation takes one stream (-np 1)");
+            }
+            if settings.n_ubatch.min(settings.n_batch) <= longest_draft + Tokens(1) {
+                return refuse(
+                    "a draft and the token before it must be shorter than a batch (-b, -ub)",
+                );
+            }
+        }
+        Ok(())
     }
 
+    /// Refuses whatever cannot run, before any weights are loaded.
+    fn check_all<'a>(
+        &'a self,
+        scheduler: &mut Scheduler,
+        cases: &'a [Case],
+        draft_model: Option<usize>,
+    ) -> Result<Vec<Job<'a>>> {
+        let mut jobs = Vec::new();
+        for case in cases {
+            for workload in &self.workloads {
+                jobs.push(self.check(scheduler, case, workload, draft_model)?);
+            }
+        }
+        Ok(jobs)
+    }
+
+    fn check<'a>(
+        &self,
+        scheduler: &mut Scheduler,
+        case: &'a Case,
+        workload: &'a Workload,
+        draft_model: Option<usize>,
+    ) -> Result<Job<'a>> {
+        let model = scheduler.model_index(case);
+        let mut planner = scheduler.planner(model, &case.settings)?;
+        let validator = Validator::new(workload)?;
+        let prompt = planner.call(calls::Preflight {
+            request: workload.request.clone(),
+            modes: self.modes.clone(),
+            draft_model: self.draft_model.clone().map(Box::new),
+        })?;
+        let length = Tokens(prompt.tokens.len() as u32);
+        let capacity = self.capacity(&case.model, workload, length)?;
+        let settings = planner.place(capacity)?;
+
+        let n_depth = workload.request.cached_prefix.min(length - Tokens(1));
+        let test = Test { n_depth, n_prompt: length - n_depth, n_gen: capacity - length };
+        let memory = planner.forecast(test)?;
+        let free = planner.free_memory()?;
+        match &memory {
+            None => planner.admit(test, None, &free)?,
+            Some(plain) => {
+                let mut all = self.memory_of_all_modes(plain);
+                if let Some(draft_model) = draft_model {
+                    let draft = scheduler.planner(draft_model, &settings)?.forecast(test)?;
+                    all.devices.extend(draft.into_iter().flat_map(|memory| memory.devices));
+                }
+                free.admit(&all, &settings)?;
+            }
+        }
+        Ok(Job {
+            model,
+            asked_settings: &case.settings,
+            settings,
+            workload,
+            validator,
+            prompt,
+            capacity,
+            memory,
+        })
+    }
+
+    /// The context that a request needs. Fails if that is more than the model or `-c` allows.
     fn capacity(&self, model: &Model, workload: &Workload, prompt: Tokens) -> Result<Tokens> {
         let (name, output) = (&workload.name, workload.request.max_tokens);
         let limit = self.context.or(model.info.facts.trained_context);
@@ -118,154 +235,100 @@ impl RequestStudy {
         Ok((prompt + output + self.longest_draft()).max(self.context.unwrap_or_default()))
     }
 
-    /// Each mode has a context of its own, with a recurrent state for each token that it may take back.
-    fn for_all_modes(
-        &self,
-        plain: &Memory,
-        settings: &Settings,
-        test: Test,
-        runner: &Runner,
-    ) -> Result<Memory> {
+    /// Each mode has a context of its own on the same weights. One that speculates also keeps a
+    /// recurrent state for each token that it may have to take back.
+    fn memory_of_all_modes(&self, plain: &Memory) -> Memory {
         let mut all = plain.clone();
-        for drafting in self.draftings().iter().filter(|it| it.mode != Speculation::None) {
-            all.devices.extend(plain.devices.iter().map(|device| DeviceMemory {
-                repacked_bytes: None,
-                recurrent_bytes:
-                    device.recurrent_bytes.map(|it| Bytes(it.0 * (1 + u64::from(drafting.most.0)))),
-                ..device.clone()
-            }));
-        }
-        if let Some(model) = &self.draft_model {
-            let draft = Surveyor::new(runner, model, settings.engine)?.forecast(settings, test)?;
-            all.devices.extend(draft.into_iter().flat_map(|memory| memory.devices));
-        }
-        Ok(all)
-    }
-
-    /// Refuses whatever cannot run, before any weights are loaded.
-    fn preflight<'a>(&'a self, cases: &'a [Case], runner: &Runner) -> Result<Vec<Job<'a>>> {
-        self.validate(cases)?;
-        let mut jobs = Vec::new();
-        for case in cases {
-            let mut surveyor = Surveyor::new(runner, &case.model, case.settings.engine)?;
-            for workload in &self.workloads {
-                let examiner = Examiner::new(workload)?;
-                let prompt: Prompt = surveyor.ask(Request::Preflight {
-                    request: workload.request.clone(),
-                    modes: self.modes.clone(),
-                    draft_model: self.draft_model.clone().map(Box::new),
-                })?;
-                let length = Tokens(prompt.tokens.len() as u32);
-                let capacity = self.capacity(&case.model, workload, length)?;
-                let settings = surveyor.place(&case.settings, capacity)?;
-                let n_depth = workload.request.cached_prefix.min(length - Tokens(1));
-                let test = Test { n_depth, n_prompt: length - n_depth, n_gen: capacity - length };
-                let memory = surveyor.forecast(&settings, test)?;
-                if let Some(memory) = &memory {
-                    let room = surveyor.room()?;
-                    surveyor.stand_aside();
-                    room.admit(&self.for_all_modes(memory, &settings, test, runner)?, &settings)?;
-                }
-                jobs.push(Job { case, workload, examiner, settings, prompt, capacity, memory });
+        for drafting in self.draftings() {
+            if drafting.mode == Speculation::None {
+                continue;
             }
-        }
-        Ok(jobs)
-    }
-
-    /// What each case would be fed for each workload, once all has passed the preflight.
-    pub fn prompts(&self, cases: &[Case], runner: &Runner) -> Result<Vec<Prompt>> {
-        Ok(self.preflight(cases, runner)?.into_iter().map(|job| job.prompt).collect())
-    }
-
-    /// `observer` sees the record after each repetition. An interruption ends it early.
-    pub fn run(
-        &self,
-        cases: &[Case],
-        runner: &Runner,
-        command: &[String],
-        observer: &mut dyn FnMut(&Record) -> Result<()>,
-    ) -> Result<Record> {
-        let (mut record, _, indices) = begin(cases, command)?;
-        let clock = Clock::starting_at(Nanos::ZERO);
-        let jobs = self.preflight(cases, runner)?;
-        let draft_model = self.draft_model.as_ref().map(|model| record.add_model(&model.info));
-        let watch = Watch::start(&mut record, self.telemetry, clock, runner);
-
-        for (jobs, model) in jobs.chunks(self.workloads.len()).zip(indices) {
-            for job in jobs {
-                let first = record.series.len();
-                record.series.extend(self.series(job, first, draft_model));
-                let assignments = self.draftings().into_iter().map(|drafting| Assignment {
-                    request: job.workload.request.clone(),
-                    settings: job.settings.clone(),
-                    capacity: job.capacity,
-                    drafting,
-                    draft_model: self.draft_model.clone(),
+            let states = 1 + u64::from(drafting.most.0);
+            for device in &plain.devices {
+                all.devices.push(DeviceMemory {
+                    weights_bytes: None,
+                    repacked_bytes: None,
+                    recurrent_bytes: device.recurrent_bytes.map(|one| Bytes(one.0 * states)),
+                    ..device.clone()
                 });
-                let assignments = assignments.collect();
-                let mut panel = Panel {
-                    job,
-                    model,
-                    assignments,
-                    runner,
-                    watch: &watch,
-                    clock,
-                    hosts: Hosts::single(runner, &job.case.model, job.settings.engine),
-                    is_open: false,
-                    effective: Vec::new(),
-                };
-                match self.repeat(&mut panel, &mut record, observer) {
-                    Err(Error::Interrupted) => return Ok(record),
-                    repeated => repeated?,
-                }
             }
         }
-        Ok(record)
+        all
     }
 
-    /// One for each mode, to stand in the record from `first` on.
-    fn series(&self, job: &Job, first: usize, draft_model: Option<usize>) -> Vec<Series> {
-        let (Workload { name, request, acceptance }, draftings) = (job.workload, self.draftings());
+    /// Adds a series and a rig for each mode.
+    fn add_modes(
+        &self,
+        scheduler: &mut Scheduler,
+        job: &Job,
+        draft_model: Option<usize>,
+    ) -> Vec<Mode> {
+        let Workload { name, request, acceptance } = job.workload;
+        let draftings = self.draftings();
         let plain = draftings.iter().position(|drafting| drafting.mode == Speculation::None);
-        let series = |drafting: Drafting| Series {
-            workload: crate::record::Redactor::for_this_machine().text(name),
-            user_sha256: Sha256::of(&request.prompt),
-            user_bytes: request.prompt.len(),
-            max_tokens: request.max_tokens,
-            samplers: request.samplers,
-            thinking: request.thinking,
-            has_schema: request.json_schema.is_some(),
-            acceptance: acceptance.clone(),
-            drafting,
-            draft_model: draft_model.filter(|_| drafting.mode == Speculation::Draft),
-            baseline: plain.filter(|_| drafting.mode != Speculation::None).map(|at| first + at),
-            is_asked: self.modes.contains(&drafting.mode),
-            repetitions: self.repetitions,
-            delay_ns: self.delay,
-            telemetry_ns: self.telemetry,
-            runs: Vec::new(),
-        };
-        draftings.into_iter().map(series).collect()
+        let plain_series = plain.map(|position| scheduler.record.series.len() + position);
+        let mut modes = Vec::new();
+        for drafting in draftings {
+            let assignment = Assignment {
+                request: request.clone(),
+                settings: job.settings.clone(),
+                capacity: job.capacity,
+                drafting,
+                draft_model: self.draft_model.clone(),
+            };
+            let kind = RigKind::Request(Box::new(assignment));
+            let rig = scheduler.add_rig(RigPlan::new(job.model, &job.settings, kind));
+            let series = scheduler.record.series.len();
+            modes.push(Mode { speculation: drafting.mode, rig, series, load_error: None });
+            scheduler.record.series.push(Series {
+                workload: Redactor::for_this_machine().text(name),
+                user_sha256: Sha256::of(&request.prompt),
+                user_bytes: request.prompt.len(),
+                max_tokens: request.max_tokens,
+                samplers: request.samplers,
+                thinking: request.thinking,
+                has_schema: request.json_schema.is_some(),
+                acceptance: acceptance.clone(),
+                drafting,
+                draft_model: draft_model.filter(|_| drafting.mode == Speculation::Draft),
+                baseline: plain_series.filter(|_| drafting.mode != Speculation::None),
+                is_asked: self.modes.contains(&drafting.mode),
+                repetitions: self.repetitions,
+                delay_ns: self.delay,
+                telemetry_ns: self.telemetry,
+                runs: Vec::new(),
+            });
+        }
+        modes
     }
 
+    /// The warm-ups and the measured runs of one job.
     fn repeat(
         &self,
-        panel: &mut Panel,
-        record: &mut Record,
-        observer: &mut dyn FnMut(&Record) -> Result<()>,
+        scheduler: &mut Scheduler,
+        job: &Job,
+        draft_model: Option<usize>,
     ) -> Result<()> {
-        let seed = |number: u32| panel.job.workload.request.samplers.seed.unwrap_or(number);
-        let warm_ups = (0..self.warm_ups).map(|_| (true, seed(0)));
-        let runs = Vec::from_iter(warm_ups.chain((1..=self.repetitions).map(|n| (false, seed(n)))));
-        for (index, (is_warm_up, seed)) in runs.into_iter().enumerate() {
-            if index > 0 {
-                panel.runner.interrupt.sleep(self.delay)?;
-            }
-            let can_go_on = panel.answer(record, is_warm_up, seed)?;
-            observer(record)?;
-            if !can_go_on {
+        let samplers = job.workload.request.samplers;
+        let mut repetitions = Repetitions {
+            modes: self.add_modes(scheduler, job, draft_model),
+            validator: &job.validator,
+            settings: job.asked_settings,
+            memory: job.memory.clone(),
+            is_greedy: samplers.is_greedy(),
+            wants_warm_up: self.warm_ups > 0,
+        };
+        repetitions.load(scheduler);
+        for index in 0..self.warm_ups + self.repetitions {
+            if !repetitions.can_go_on() {
                 break;
             }
+            if index > 0 {
+                scheduler.sleep(self.delay)?;
+            }
+            // Warm-ups have the number 0, and measured runs count from 1.
+            let number = (index + 1).saturating_sub(self.warm_ups);
+            repetitions.run_one(scheduler, number == 0, samplers.seed.unwrap_or(number))?;
         }
         Ok(())
     }

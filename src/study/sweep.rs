@@ -1,20 +1,18 @@
 //! A grid of tests over models and settings.
 
-use jiff::Timestamp;
-
-use super::lanes::{Lane, Loading};
-use super::survey;
-use super::turns::Wave;
-use super::watch::Watch;
-use super::{Case, Runner, begin, check_row_count, failure};
+use super::row_limit::check_row_count;
+use super::turns;
 use crate::engine;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{Machine, Record, Redactor, Row, Sampling, Settings, Status, Test};
-use crate::telemetry::Clock;
+use crate::scheduler::{
+    Case, Group, Models, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Sharing,
+    Unobserved, new_record,
+};
 use crate::units::Nanos;
 
-/// What a sweep tells its observer, always between samples.
+/// What [`Sweep::run`] tells its observer, always between samples.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event {
     /// Every model has passed its check, and measuring begins.
@@ -25,13 +23,37 @@ pub enum Event {
     Finished { row: usize },
 }
 
-type Observer<'a> = &'a mut dyn FnMut(&Record, Event) -> Result<()>;
+/// Passes an observer's calls on as events.
+struct EventObserver<'a>(&'a mut dyn FnMut(&Record, Event) -> Result<()>);
+
+impl Observer for EventObserver<'_> {
+    fn started(&mut self, record: &Record) -> Result<()> {
+        self.0(record, Event::Ready)
+    }
+
+    fn turn_started(&mut self, record: &Record, row: usize, under_way: f64) -> Result<()> {
+        self.0(record, Event::Turn { row, under_way })
+    }
+
+    fn row_finished(&mut self, record: &Record, row: usize) -> Result<()> {
+        self.0(record, Event::Finished { row })
+    }
+}
+
+/// One KV cache in the plan of a sweep.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlannedCache {
+    /// Caches with the same number are in memory together. Numbers start at 0.
+    pub group: usize,
+    /// The rows that are timed in it.
+    pub rows: Vec<usize>,
+}
 
 /// What `bench` does: times every test on every case.
 pub struct Sweep {
     record: Record,
-    models: Vec<Model>,
-    /// Each row's, with the host names that the record leaves out.
+    models: Models,
+    /// Each row's settings, with the names of the RPC servers that the record leaves out.
     settings: Vec<Settings>,
 }
 
@@ -52,23 +74,22 @@ impl Sweep {
                 "repetitions, the budget and the telemetry interval must be above zero".into(),
             ));
         }
-        let (mut record, models, indices) = begin(cases, command)?;
+        let (mut record, models) = new_record(cases, command)?;
         record.sampling = Some(sampling);
         let mut settings = Vec::new();
-        for (case, model) in cases.iter().zip(indices) {
-            record.rows.extend(
-                tests.iter().map(|&test| Row::new(model, Redactor::settings(&case.settings), test)),
-            );
-            settings.extend(tests.iter().map(|_| case.settings.clone()));
+        for case in cases {
+            let model = models.index_of(&case.model);
+            for &test in tests {
+                record.rows.push(Row::new(model, Redactor::settings(&case.settings), test));
+                settings.push(case.settings.clone());
+            }
         }
         Ok(Self { record, models, settings })
     }
 
     /// The sweep that a record describes, from the start. `models` are the record's, in its order.
     pub fn of_record(record: &Record, models: Vec<Model>) -> Result<Self> {
-        if record.sampling.is_none() {
-            return Err(Error::Usage("only a record of `bench` can be resumed".into()));
-        }
+        check_resumable(record)?;
         check_row_count(record.rows.len())?;
         if record.rows.iter().any(|row| !row.settings.load.rpc.is_empty()) {
             return Err(Error::Usage(
@@ -77,37 +98,41 @@ impl Sweep {
         }
         Ok(Self {
             record: record.clone(),
-            models,
+            models: Models(models),
             settings: record.rows.iter().map(|row| row.settings.clone()).collect(),
         })
     }
 
     /// Whether `earlier` is a run of this very sweep.
     pub fn matches(&self, earlier: &Record) -> bool {
-        let cases = |record: &Record| {
-            Vec::from_iter(
-                record
-                    .rows
-                    .iter()
-                    .map(|row| (record.models[row.model].sha256, row.settings.clone(), row.test)),
-            )
+        let ours = &self.record;
+        let is_same_row = |(our_row, their_row): (&Row, &Row)| {
+            ours.models[our_row.model].sha256 == earlier.models[their_row.model].sha256
+                && our_row.settings == their_row.settings
+                && our_row.test == their_row.test
         };
-        earlier.sampling == self.record.sampling && cases(earlier) == cases(&self.record)
+        earlier.sampling == ours.sampling
+            && earlier.rows.len() == ours.rows.len()
+            && ours.rows.iter().zip(&earlier.rows).all(is_same_row)
     }
 
     /// Keeps the finished rows of an earlier run, so that `run` measures only the rest.
     pub fn resume(&mut self, mut earlier: Record) -> Result<()> {
+        check_resumable(&earlier)?;
         if !self.matches(&earlier) {
             return Err(Error::Usage(
                 "that record is of another sweep; give its own flags, or only --resume".into(),
             ));
         }
         let (now, then) = (Machine::detect(), &earlier.machine);
-        let is_same_machine = (&now.cpu, now.usable_cpus) == (&then.cpu, then.usable_cpus);
-        if !is_same_machine
-            || earlier.builds.iter().any(|build| *build != engine::build(build.engine))
-        {
-            return Err(Error::Usage("that record was begun on another CPU or engine build, so its rows would not compare".into()));
+        let is_same_machine = now.cpu == then.cpu && now.usable_cpus == then.usable_cpus;
+        let is_same_build =
+            earlier.builds.iter().all(|build| *build == engine::build(build.engine));
+        if !is_same_machine || !is_same_build {
+            return Err(Error::Usage(
+                "that record was begun on another CPU or engine build, so its rows would not compare"
+                    .into(),
+            ));
         }
         for (row, planned) in earlier.rows.iter_mut().zip(&self.record.rows) {
             if row.status != Status::Ok {
@@ -124,86 +149,67 @@ impl Sweep {
     }
 
     /// Checks every model and row and notes each row's memory, without loading any weights.
-    ///
-    /// Returns the rows by the cache that they share, and the caches by what is loaded together.
-    pub fn plan(&mut self, runner: &Runner) -> Result<Vec<Vec<Vec<usize>>>> {
-        let waves = self.survey(runner)?;
-        Ok(waves.into_iter().map(|wave| wave.into_iter().map(|lane| lane.rows).collect()).collect())
-    }
-
-    fn survey(&mut self, runner: &Runner) -> Result<Vec<Vec<Lane>>> {
-        let rows = &mut self.record.rows;
-        let lanes = Lane::group(rows, &self.settings);
-        survey::plan(rows, lanes, &self.models, runner, Loading::Shared)
+    /// Returns the caches that the sweep would use, in the order in which they would be loaded.
+    pub fn plan(&mut self, runner: &Runner) -> Result<Vec<PlannedCache>> {
+        let mut observer = Unobserved;
+        let mut scheduler =
+            Scheduler::new(&mut self.record, self.models.clone(), runner, &mut observer);
+        let mut caches = Vec::new();
+        for (number, group) in plan_rigs(&mut scheduler, &self.settings)?.iter().enumerate() {
+            for &rig in &group.rigs {
+                caches.push(PlannedCache { group: number, rows: scheduler.rig(rig).rows.clone() });
+            }
+        }
+        Ok(caches)
     }
 
     /// Measures the unfinished rows. After an error, the record holds what there is.
-    pub fn run(&mut self, runner: &Runner, observer: Observer) -> Result<()> {
-        let waves = self.survey(runner)?;
-        let age = Timestamp::now().duration_since(self.record.created).unsigned_abs().into();
-        let (sampling, clock) =
-            (self.record.sampling.clone().unwrap_or_default(), Clock::starting_at(age));
-        let watch = Watch::start(&mut self.record, sampling.telemetry_ns, clock, runner);
-        let mut session = Session {
-            record: &mut self.record,
-            models: &self.models,
-            settings: &self.settings,
-            sampling,
-            runner,
-            observer,
-            clock,
-            watch,
-        };
-        session.notify(Event::Ready)?;
+    pub fn run(
+        &mut self,
+        runner: &Runner,
+        observer: &mut dyn FnMut(&Record, Event) -> Result<()>,
+    ) -> Result<()> {
+        self.run_with(runner, &mut EventObserver(observer))
+    }
 
-        let (mut waves, mut host) = (waves.into_iter().peekable(), None);
-        while let Some(lanes) = waves.next() {
-            let is_inherited = waves
-                .peek()
-                .zip(lanes.last())
-                .is_some_and(|(next, last)| next[0].shares_host_with(last, Loading::Shared));
-            host = Wave::new(&mut session, lanes, host.take()).run()?.filter(|_| is_inherited);
+    /// As [`Self::run`], with an observer that can also save the record at each checkpoint.
+    pub fn run_with(&mut self, runner: &Runner, observer: &mut dyn Observer) -> Result<()> {
+        let sampling = self.record.sampling.clone().unwrap_or_default();
+        let mut scheduler = Scheduler::new(&mut self.record, self.models.clone(), runner, observer);
+        let groups = plan_rigs(&mut scheduler, &self.settings)?;
+        scheduler.start(sampling.telemetry_ns)?;
+        for group in &groups {
+            scheduler.load(group, Reload::Contexts);
+            turns::measure_group(&mut scheduler, group, &sampling)?;
         }
         Ok(())
     }
 }
 
-/// A sweep while it runs.
-pub(super) struct Session<'a> {
-    pub record: &'a mut Record,
-    pub models: &'a [Model],
-    pub sampling: Sampling,
-    pub runner: &'a Runner,
-    settings: &'a [Settings],
-    observer: &'a mut dyn FnMut(&Record, Event) -> Result<()>,
-    clock: Clock,
-    pub watch: Watch,
+fn check_resumable(record: &Record) -> Result<()> {
+    if record.is_sweep() {
+        return Ok(());
+    }
+    Err(Error::Usage("only a record of `bench` can be resumed".into()))
 }
 
-impl Session<'_> {
-    pub fn now(&self) -> Nanos {
-        self.clock.now()
+/// Gives the unfinished rows of each model and set of settings one rig to share, and plans those.
+fn plan_rigs(scheduler: &mut Scheduler, settings: &[Settings]) -> Result<Vec<Group>> {
+    let mut plans: Vec<RigPlan> = Vec::new();
+    for (index, row) in scheduler.record.rows.iter().enumerate() {
+        if row.status != Status::Pending {
+            continue;
+        }
+        let serves =
+            |plan: &&mut RigPlan| plan.model == row.model && plan.settings == settings[index];
+        match plans.iter_mut().rfind(serves) {
+            Some(plan) => plan.rows.push(index),
+            None => {
+                let plan = RigPlan::new(row.model, &settings[index], RigKind::Bench);
+                plans.push(RigPlan { rows: vec![index], ..plan });
+            }
+        }
     }
-
-    pub fn notify(&mut self, event: Event) -> Result<()> {
-        (self.observer)(self.record, event)
-    }
-
-    pub fn finish(&mut self, row: usize, status: Status) -> Result<()> {
-        self.watch.rest();
-        self.watch.file(self.record);
-        self.record.rows[row].status = status;
-        self.notify(Event::Finished { row })
-    }
-
-    pub fn fail(&mut self, row: usize, error: &Error) -> Result<()> {
-        self.finish(row, failure(error, &self.settings[row])?)
-    }
-}
-
-/// An interrupted row keeps its readings, as it does its passes.
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        self.watch.file(self.record);
-    }
+    let rigs = Vec::from_iter(plans.into_iter().map(|plan| scheduler.add_rig(plan)));
+    scheduler.plan(&rigs, Sharing::Weights)
 }

@@ -1,88 +1,61 @@
-//! Finds the fastest settings: heats that drop the slow, then a final on fresh samples.
+//! Finds the fastest settings: a screening drops the slow candidates, and a final times the rest anew.
 
-use super::heats::{self, Standing};
-use super::lanes::{Lane, Loading};
-use super::race::Track;
-use super::watch::Watch;
-use super::{Case, Runner, begin, check_row_count};
-use crate::engine;
-use crate::error::{Error, Result};
+use super::paired::Rounds;
+use super::row_limit::check_row_count;
+use super::screening::{self, Screened, Standing};
+use super::tune_grid::default_grid;
+use crate::error::Result;
 use crate::record::{
-    Candidate, EngineKind, Fate, Fill, Machine, Record, Redactor, Row, Rules, Sampling, Settings,
-    Switch, Test, Tuning,
+    Candidate, Fate, Fill, Record, Rules, Sampling, Settings, Switch, Test, Tuning,
+};
+use crate::scheduler::{
+    Case, Observer, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved, run_study,
 };
 use crate::stats::{DEFAULT_MARGIN, Risk};
-use crate::telemetry::Clock;
 use crate::units::{Nanos, Tokens};
 
+/// So many candidates go to the final, beside the defaults.
 const FINALISTS: usize = 2;
-const ROUNDS: (usize, usize) = (3, 100);
-/// Memory to leave free on a GPU, in MiB, when llama.cpp places what fits.
-const GPU_MARGINS: [u32; 2] = [1024, 256];
-/// The least context that such a placement must leave room for.
-const GPU_CONTEXT: Tokens = Tokens(4096);
+/// Rates from different groups were taken at different times and rank less surely. So each further
+/// group adds a finalist, up to this many.
+const MOST_EXTRA_FINALISTS: usize = 2;
+const LEAST_FINAL_ROUNDS: usize = 3;
+const MOST_FINAL_ROUNDS: usize = 100;
 
-/// What `tune` does: races settings for the fastest.
+/// What `tune` does: finds the fastest of some settings.
 #[derive(Clone, Debug)]
 pub struct TuneStudy {
     /// Each is tuned by itself.
     pub tests: Vec<Test>,
     /// `None` is a fast fill where that is known to change no rate.
     pub fill: Option<Fill>,
-    /// For each test, beyond one slice of every candidate: half for the heats, half for the final.
+    /// The time for each test, beyond one turn of every candidate. The screening and the final get half each.
     pub budget: Nanos,
 }
 
-/// Settings worth trying on this machine that leave a model's output as it is.
-fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
-    let machine = Machine::detect();
-    let cores = crate::record::default_threads();
-    let mut threads = vec![
-        cores.div_ceil(4),
-        cores.div_ceil(2),
-        (3 * cores).div_ceil(4),
-        cores,
-        machine.allowed_cores.min(machine.usable_cpus) as u32,
-        machine.usable_cpus as u32,
-    ];
-    threads.dedup();
-    let is_llama = base.engine == EngineKind::Llama;
-    let useful = [128, 256, 512, 1024, 2048].into_iter().filter(|size| size / 2 < longest_prompt.0);
-    let batches = std::collections::BTreeSet::from_iter(useful.map(Tokens).chain([base.n_ubatch]));
-    let attention = if is_llama { &[Switch::Auto, Switch::Off][..] } else { &[Switch::Auto] };
-    let may_fit = is_llama && engine::has_gpu() && base.load == Default::default();
-    let margins =
-        Vec::from_iter([0].into_iter().chain(GPU_MARGINS.into_iter().filter(|_| may_fit)));
-
-    let mut grid = Vec::new();
-    for &fit_target in &margins {
-        for &n_ubatch in &batches {
-            for (&flash_attn, &n_threads) in
-                attention.iter().flat_map(|it| threads.iter().map(move |n| (it, n)))
-            {
-                let mut settings = Settings { n_ubatch, flash_attn, n_threads, ..base.clone() };
-                settings.load.fit_target = base.load.fit_target.max(fit_target);
-                if fit_target > 0 {
-                    settings.load.fit_min_ctx = GPU_CONTEXT;
-                }
-                grid.push(settings);
-            }
-        }
-    }
-    grid
+/// Equal for candidates that make the engine do the very same work in one test.
+#[derive(Clone, PartialEq)]
+struct Work {
+    model: usize,
+    settings: Settings,
 }
 
-/// Equal for settings that do the very same work in this test.
-fn work_of(lane: &Lane, test: Test) -> (usize, Settings) {
-    let (settings, widest) =
-        (&lane.settings, test.n_prompt.0.max(1).saturating_mul(lane.settings.n_parallel));
-    let n_batch = settings.n_batch.min(Tokens(widest));
-    let n_ubatch = settings.n_ubatch.min(n_batch);
-    // A sliding window's cache is as much longer as a batch is, and a deep step reads it all.
-    let kept = if test.n_depth > Tokens::ZERO { settings.n_ubatch } else { n_ubatch };
-    // Batches that are whole numbers of the smaller ones only say how those are submitted.
-    let n_batch = if n_batch.0.is_multiple_of(n_ubatch.0) { Tokens(widest) } else { n_batch };
-    (lane.model, Settings { n_batch, n_ubatch: kept, ..settings.clone() })
+impl Work {
+    fn of(plan: &RigPlan, test: Test) -> Self {
+        let settings = &plan.settings;
+        let tokens_at_once = Tokens(test.n_prompt.0.max(1).saturating_mul(settings.n_parallel));
+        let mut n_batch = settings.n_batch.min(tokens_at_once);
+        let mut n_ubatch = settings.n_ubatch.min(n_batch);
+        // If -b is a multiple of -ub, it only decides how the same micro-batches are submitted.
+        if n_batch.0.is_multiple_of(n_ubatch.0) {
+            n_batch = tokens_at_once;
+        }
+        // A sliding window's cache grows with -ub, and a step at a depth reads all of that cache.
+        if test.n_depth > Tokens::ZERO {
+            n_ubatch = settings.n_ubatch;
+        }
+        Self { model: plan.model, settings: Settings { n_batch, n_ubatch, ..settings.clone() } }
+    }
 }
 
 impl TuneStudy {
@@ -91,26 +64,31 @@ impl TuneStudy {
         Self { tests, fill: None, budget: Nanos::from_millis(12_000) }
     }
 
-    /// Each case with the settings worth trying here, after `fix` has put back those that are not to vary.
+    /// Each case with the settings that are worth trying on this machine. `apply_fixed_flags` puts
+    /// back the values that the user gave, which are not to vary.
     pub(crate) fn own_candidates<E>(
         &self,
         cases: &[Case],
-        fix: impl Fn(Settings) -> Result<Settings, E>,
+        apply_fixed_flags: impl Fn(Settings) -> Result<Settings, E>,
     ) -> Result<Vec<Case>, E> {
-        let longest = self.tests.iter().map(|test| test.n_prompt).max().unwrap_or_default();
+        let longest_prompt = self.tests.iter().map(|test| test.n_prompt).max().unwrap_or_default();
         let mut candidates = Vec::new();
         for case in cases {
-            let mut own = Vec::new();
-            for tried in default_grid(&case.settings, longest) {
-                let settings = fix(tried)?;
-                own.extend((!own.contains(&settings)).then_some(settings));
+            let mut distinct = Vec::new();
+            for tried in default_grid(&case.settings, longest_prompt) {
+                let settings = apply_fixed_flags(tried)?;
+                if !distinct.contains(&settings) {
+                    distinct.push(settings);
+                }
             }
-            candidates.extend(own.into_iter().map(|settings| Case { settings, ..case.clone() }));
+            for settings in distinct {
+                candidates.push(Case { model: case.model.clone(), settings });
+            }
         }
         Ok(candidates)
     }
 
-    /// The gain is given over `defaults`. After an interruption, the record holds the finished tests.
+    /// The gain is given over `defaults`. After an interruption, the record holds what was measured.
     pub fn run(
         &self,
         candidates: &[Case],
@@ -118,128 +96,176 @@ impl TuneStudy {
         runner: &Runner,
         command: &[String],
     ) -> Result<Record> {
+        self.run_with(candidates, defaults, runner, command, &mut Unobserved)
+    }
+
+    /// As [`Self::run`], with an observer that can save the record at each checkpoint.
+    pub fn run_with(
+        &self,
+        candidates: &[Case],
+        defaults: &Case,
+        runner: &Runner,
+        command: &[String],
+        observer: &mut dyn Observer,
+    ) -> Result<Record> {
         check_row_count(candidates.len().saturating_mul(self.tests.len()))?;
         self.tests.iter().try_for_each(Test::validate)?;
         let cases = [candidates, std::slice::from_ref(defaults)].concat();
-        let (mut record, models, indices) = begin(&cases, command)?;
-        let clock = Clock::starting_at(Nanos::ZERO);
-        let watch = Watch::start(&mut record, Sampling::default().telemetry_ns, clock, runner);
-        let mut track = Track {
-            record: &mut record,
-            models: &models,
-            runner,
-            other_runner: None,
-            fill: self.fill,
-            watch,
-            clock,
-        };
-
-        let lane = |(case, model): (&Case, usize)| Lane::new(model, &case.settings, 0);
-        let mut lanes = Vec::from_iter(cases.iter().zip(indices).map(lane));
-        let defaults = lanes.remove(candidates.len());
-        match self.tests.iter().try_for_each(|&test| self.tune(&mut track, &lanes, &defaults, test))
-        {
-            Ok(()) | Err(Error::Interrupted) => drop(track),
-            Err(error) => return Err(error),
-        }
-        Ok(record)
+        run_study(&cases, runner, command, observer, |scheduler| {
+            let plan_of = |case: &Case| {
+                RigPlan::new(scheduler.model_index(case), &case.settings, RigKind::Bench)
+            };
+            let candidates = Vec::from_iter(candidates.iter().map(plan_of));
+            let defaults = plan_of(defaults);
+            self.tests
+                .iter()
+                .try_for_each(|&test| self.tune(scheduler, &candidates, &defaults, test))
+        })
     }
 
-    /// The lane, with a new row of its own.
-    fn enter(track: &mut Track, lane: &Lane, test: Test) -> Lane {
-        track.record.rows.push(Row::new(lane.model, Redactor::settings(&lane.settings), test));
-        Lane { rows: vec![track.record.rows.len() - 1], ..lane.clone() }
-    }
+    fn tune(
+        &self,
+        scheduler: &mut Scheduler,
+        plans: &[RigPlan],
+        defaults: &RigPlan,
+        test: Test,
+    ) -> Result<()> {
+        let first_row = scheduler.record.rows.len();
+        let mut candidates = add_candidates(scheduler, plans, defaults, test);
+        let (ranked, places) = self.screen(scheduler, &candidates)?;
 
-    fn tune(&self, track: &mut Track, lanes: &[Lane], defaults: &Lane, test: Test) -> Result<()> {
-        let lanes = Vec::from_iter(lanes.iter().map(|lane| Self::enter(track, lane, test)));
-        let (first_row, works) =
-            (lanes[0].rows[0], Vec::from_iter(lanes.iter().map(|lane| work_of(lane, test))));
-        // Of candidates that do the same work, the one with the default batch sizes runs.
-        let distance = |it: &usize| {
-            [|it: &Settings| it.n_ubatch.0, |it: &Settings| it.n_batch.0]
-                .map(|size| size(&lanes[*it].settings).abs_diff(size(&defaults.settings)))
-        };
-        let runs_for = |index: usize| {
-            (0..lanes.len())
-                .filter(|&it| works[it] == works[index])
-                .min_by_key(distance)
-                .unwrap_or(index)
-        };
-        let mut fates = Vec::from_iter((0..lanes.len()).map(|index| match runs_for(index) {
-            same if same != index => Fate::SameAs(same),
-            _ => Fate::Failed,
-        }));
-        let distinct = lanes.iter().zip(&fates).filter(|(_, fate)| **fate == Fate::Failed);
-        let waves =
-            track.plan(distinct.map(|(lane, _)| lane.clone()).collect(), Loading::Shared)?;
-
-        let (mut standings, share) =
-            (Vec::new(), self.budget.seconds() / 2.0 / waves.len().max(1) as f64);
-        // Waves ran at different times, so the final has room for more of their leaders.
-        let places = FINALISTS + waves.len().clamp(1, 3) - 1;
-        for wave in waves {
-            standings.extend(heats::run(track, wave, share, FINALISTS)?);
-        }
-        lanes.iter().for_each(|lane| track.finish(lane));
-        heats::rank(&mut standings);
-
-        let (mut finalists, mut defaults_row) = (Vec::new(), None);
-        for (place, Standing { lane, behind, .. }) in standings.into_iter().enumerate() {
-            let index = lane.rows[0] - first_row;
-            // On the CPU, flash attention's `auto` is `on`.
-            let on_cpu = track
-                .row(&lane)
-                .effective
-                .as_ref()
-                .is_some_and(|it| it.is_cpu_only() && it.flash_attn);
-            let mut work = works[index].clone();
-            if on_cpu && defaults.settings.flash_attn == Switch::Auto {
-                work.1.flash_attn = Switch::Auto;
-            }
-            let is_default = work == work_of(defaults, test);
-            fates[index] = match behind {
-                _ if is_default || behind.is_none() && place < places => {
-                    // With the placement that llama.cpp chose, so that it can be pasted.
-                    finalists.push(Self::enter(track, &lane, test));
-                    defaults_row =
-                        defaults_row.or(is_default.then_some(track.record.rows.len() - 1));
-                    Fate::Finalist(track.record.rows.len() - 1)
+        let mut finalists = Vec::new();
+        let mut defaults_row = None;
+        for (place, screened) in ranked.iter().enumerate() {
+            let index = screened.row - first_row;
+            let is_default = works_as_defaults(scheduler, screened.row, &plans[index], defaults);
+            let is_leading = screened.standing == Standing::Remains && place < places;
+            candidates[index].fate = if is_default || is_leading {
+                // The final's row is what gets printed as flags. So it has either the defaults
+                // themselves, or the placement that the engine chose in the screening.
+                let plan = if is_default && defaults_row.is_none() {
+                    defaults
+                } else {
+                    scheduler.rig(scheduler.rig_of(screened.row))
+                };
+                let row =
+                    scheduler.add_row_and_rig(RigPlan { rows: Vec::new(), ..plan.clone() }, test);
+                finalists.push(row);
+                if is_default {
+                    defaults_row.get_or_insert(row);
                 }
-                Some(ratio) => Fate::Slower(ratio),
-                None => Fate::Close,
+                Fate::Finalist(row)
+            } else {
+                match screened.standing {
+                    Standing::Remains => Fate::Close,
+                    Standing::DroppedOnShortPrompt => Fate::Slower(None),
+                    Standing::Dropped(ratio) => Fate::Slower(Some(ratio)),
+                }
             };
         }
-        let defaults = defaults_row.unwrap_or_else(|| {
-            finalists.push(Self::enter(track, defaults, test));
-            track.record.rows.len() - 1
+        let defaults_row = defaults_row.unwrap_or_else(|| {
+            let row = scheduler.add_row_and_rig(defaults.clone(), test);
+            finalists.push(row);
+            row
         });
-        let rules = self.run_final(track, finalists)?;
-        let candidates =
-            lanes.iter().zip(fates).map(|(lane, fate)| Candidate { row: lane.rows[0], fate });
-        track.record.tunings.push(Tuning { rules, candidates: candidates.collect(), defaults });
-        Ok(())
+
+        let rules = self.run_final(scheduler, &finalists)?;
+        scheduler.record.tunings.push(Tuning { rules, candidates, defaults: defaults_row });
+        scheduler.finish(&finalists)
     }
 
-    /// The clock decides the number of rounds, and what they show does not.
-    fn run_final(&self, track: &mut Track, finalists: Vec<Lane>) -> Result<Rules> {
-        let waves = track.plan(finalists.clone(), Loading::Paired)?;
-        let (end, mut schedule) = (track.clock.now() + Nanos(self.budget.0 / 2), None);
-        let most = if finalists.len() > 1 { ROUNDS.1 } else { ROUNDS.0 };
-        for rounds in 0..most {
-            if rounds >= ROUNDS.0 && track.clock.now() >= end {
+    /// Returns the candidates that ran, with the fastest first, and how many of them the final has room for.
+    fn screen(
+        &self,
+        scheduler: &mut Scheduler,
+        candidates: &[Candidate],
+    ) -> Result<(Vec<Screened>, usize)> {
+        let distinct =
+            candidates.iter().filter(|candidate| !matches!(candidate.fate, Fate::SameAs(_)));
+        let rigs = Vec::from_iter(distinct.map(|candidate| scheduler.rig_of(candidate.row)));
+        let groups = scheduler.plan(&rigs, Sharing::Weights)?;
+        scheduler.start(Sampling::default().telemetry_ns)?;
+
+        let budget_of_group = Nanos(self.budget.0 / 2 / groups.len().max(1) as u64);
+        let mut ranked = Vec::new();
+        for group in &groups {
+            ranked.extend(screening::screen(
+                scheduler,
+                group,
+                self.fill,
+                budget_of_group,
+                FINALISTS,
+            )?);
+        }
+        scheduler.finish(&Vec::from_iter(candidates.iter().map(|candidate| candidate.row)))?;
+        screening::rank(&mut ranked);
+        Ok((ranked, FINALISTS + groups.len().saturating_sub(1).min(MOST_EXTRA_FINALISTS)))
+    }
+
+    /// Only the clock ends the final, and never its results. Plain t intervals therefore hold.
+    fn run_final(&self, scheduler: &mut Scheduler, finalists: &[usize]) -> Result<Rules> {
+        let rigs = Vec::from_iter(finalists.iter().map(|&row| scheduler.rig_of(row)));
+        let mut rounds = Rounds::new(scheduler.plan(&rigs, Sharing::WeightsAndThreads)?, self.fill);
+        let deadline = scheduler.now() + Nanos(self.budget.0 / 2);
+        let most_rounds = if finalists.len() > 1 { MOST_FINAL_ROUNDS } else { LEAST_FINAL_ROUNDS };
+        for finished in 0..most_rounds {
+            if finished >= LEAST_FINAL_ROUNDS && scheduler.now() >= deadline {
                 break;
             }
-            track.round(&waves, &mut schedule)?;
+            rounds.run_one(scheduler)?;
         }
-        finalists.iter().for_each(|lane| track.finish(lane));
         let pairs = finalists.len() * (finalists.len() - 1) / 2;
         Ok(Rules {
             risk: Risk::USUAL.shared_by(pairs),
             margin: DEFAULT_MARGIN,
             stops_early: false,
             last_round: None,
-            is_interleaved: waves.len() <= 1,
+            is_interleaved: rounds.are_interleaved(),
         })
     }
+}
+
+/// Adds a row for each candidate. Of candidates that do the same work, only the one nearest to the
+/// default batch sizes is to run. Until the screening gives it another fate, it counts as failed.
+fn add_candidates(
+    scheduler: &mut Scheduler,
+    plans: &[RigPlan],
+    defaults: &RigPlan,
+    test: Test,
+) -> Vec<Candidate> {
+    let works = Vec::from_iter(plans.iter().map(|plan| Work::of(plan, test)));
+    let distance_from_defaults = |&index: &usize| {
+        let (own, usual) = (&plans[index].settings, &defaults.settings);
+        (own.n_ubatch.0.abs_diff(usual.n_ubatch.0), own.n_batch.0.abs_diff(usual.n_batch.0))
+    };
+    let mut candidates = Vec::new();
+    for (index, plan) in plans.iter().enumerate() {
+        let alike = (0..plans.len()).filter(|&other| works[other] == works[index]);
+        let fate = match alike.min_by_key(distance_from_defaults) {
+            Some(other) if other != index => Fate::SameAs(other),
+            _ => Fate::Failed,
+        };
+        candidates.push(Candidate { row: scheduler.add_row_and_rig(plan.clone(), test), fate });
+    }
+    candidates
+}
+
+/// Whether a candidate that has run did the same work as the defaults would.
+fn works_as_defaults(
+    scheduler: &Scheduler,
+    row: usize,
+    plan: &RigPlan,
+    defaults: &RigPlan,
+) -> bool {
+    let row = scheduler.row(row);
+    let mut work = Work::of(plan, row.test);
+    // On the CPU, flash attention's `auto` means `on`.
+    let has_flash_attention_on_cpu = row
+        .effective
+        .as_ref()
+        .is_some_and(|effective| effective.is_cpu_only() && effective.flash_attn);
+    if has_flash_attention_on_cpu && defaults.settings.flash_attn == Switch::Auto {
+        work.settings.flash_attn = Switch::Auto;
+    }
+    work == Work::of(defaults, row.test)
 }

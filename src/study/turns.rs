@@ -1,307 +1,244 @@
-//! Runs the rows of the lanes that are loaded together: depth by depth, taking turns.
+//! The order of a sweep's samples: depth by depth, with the rows of each depth taking turns.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-use serde::de::DeserializeOwned;
-
-use super::hosts::Hosts;
-use super::lanes::{Lane, Loading};
 use super::pace::{self, Pace, Step};
-use super::sweep::{Event, Session};
 use crate::error::{Error, Result};
-use crate::record::{Activity, DriftProbe, Effective, Fill, Pass, Phase, Sample, Status};
+use crate::record::{Activity, DriftProbe, Pass, Phase, Sample, Sampling, Status};
+use crate::scheduler::{Group, Scheduler, warm_up};
 use crate::units::{Nanos, Tokens};
-use crate::worker::{Host, Request};
+use crate::worker::{RigId, calls};
 
 /// How long a row keeps its turn, unless one sample takes longer.
 const TURN: Duration = Duration::from_millis(250);
+/// A rewind that is quicker than this is too little work to be set apart in the telemetry.
 const QUICK_REWIND: Duration = Duration::from_millis(2);
 
-/// A lane while its wave runs.
-struct Seat {
-    lane: Lane,
-    rig: Option<OpenRig>,
-}
-
-struct OpenRig {
-    effective: Effective,
-    has_run_long_prompt: bool,
-}
-
-/// A row at the current depth. It has no pace until its rig is open.
-struct Player {
-    seat: usize,
-    row: usize,
+/// An unfinished row at the current depth.
+struct ActiveRow {
+    index: usize,
+    rig: RigId,
+    /// `None` until its first turn.
     pace: Option<Pace>,
-    /// Whether going back to its depth is work enough to keep out of its readings.
-    refills: bool,
+    /// Whether going back to its depth takes long enough to be labelled as a fill.
+    rewinds_slowly: bool,
 }
 
-pub struct Wave<'a, 'b> {
-    session: &'a mut Session<'b>,
-    seats: Vec<Seat>,
-    hosts: Hosts<'b>,
-}
-
-impl<'a, 'b> Wave<'a, 'b> {
-    /// `inherited` is a host that already has the first lane's weights.
-    pub fn new(session: &'a mut Session<'b>, lanes: Vec<Lane>, inherited: Option<Host>) -> Self {
-        let mut hosts = Hosts::new(&lanes, session.models, Loading::Shared, |_| session.runner);
-        hosts.replace(0, inherited);
-        let seats = lanes.into_iter().map(|lane| Seat { lane, rig: None }).collect();
-        Self { session, seats, hosts }
+impl ActiveRow {
+    fn is_in_pass(&self) -> bool {
+        self.pace.as_ref().is_some_and(|pace| !pace.is_between_passes())
     }
 
-    /// Returns the last lane's host, for the next wave to inherit.
-    pub fn run(mut self) -> Result<Option<Host>> {
-        let rows = &self.session.record.rows;
-        let waiting: Vec<_> = (self.seats.iter().enumerate())
-            .flat_map(|(seat, Seat { lane, .. })| lane.pending(rows).map(move |row| (seat, row)))
-            .collect();
-        let depths: BTreeSet<_> = waiting.iter().map(|&(_, row)| rows[row].test.n_depth).collect();
-        for &depth in &depths {
-            let here = waiting
-                .iter()
-                .filter(|&&(_, row)| self.session.record.rows[row].test.n_depth == depth);
-            self.take_turns(
-                here.map(|&(seat, row)| Player { seat, row, pace: None, refills: false }).collect(),
-            )?;
-        }
-        for seat in 0..self.seats.len() {
-            if depths.len() > 1 {
-                self.probe_drift(seat)?;
-            }
-        }
-        (0..self.seats.len()).for_each(|seat| self.close(seat));
-        Ok(self.hosts.replace(self.seats.len() - 1, None))
-    }
-
-    fn take_turns(&mut self, mut players: Vec<Player>) -> Result<()> {
-        loop {
-            let rows = &self.session.record.rows;
-            players.retain(|player| rows[player.row].status == Status::Pending);
-            // A lost rig takes its rows' unfinished passes and warmth with it.
-            for player in players.iter_mut().filter(|player| self.seats[player.seat].rig.is_none())
-            {
-                player.pace = None;
-            }
-            let progress = |player: &Player| {
-                player.pace.as_ref().map_or(-1.0, |pace| pace.progress(&rows[player.row]))
-            };
-            let is_in_pass = |player: &Player| {
-                player.pace.as_ref().is_some_and(|pace| !pace.is_between_passes())
-            };
-            let may_go = |player: &Player| {
-                is_in_pass(player)
-                    || !players.iter().any(|other| other.seat == player.seat && is_in_pass(other))
-            };
-            let candidates = (0..players.len()).filter(|&index| may_go(&players[index]));
-            let Some(next) =
-                candidates.min_by(|&a, &b| progress(&players[a]).total_cmp(&progress(&players[b])))
-            else {
-                return Ok(());
-            };
-            let under_way = players.iter().map(|player| progress(player).max(0.0)).sum();
-            let Player { seat, row, .. } = players[next];
-            self.session.notify(Event::Turn { row, under_way })?;
-
-            if !self.open(seat, row)? || self.session.record.rows[row].status != Status::Pending {
-                continue;
-            }
-            match self.play(&mut players[next]) {
-                Ok(false) => {}
-                Ok(true) => self.session.finish(row, Status::Ok)?,
-                Err(error) => {
-                    self.session.fail(row, &error)?;
-                    self.close(seat);
-                }
-            }
-        }
-    }
-
-    fn announce(&mut self, seat: usize, row: usize, activity: Activity) -> Result<()> {
-        let effective = self.seats[seat].rig.as_ref().map(|rig| &rig.effective);
-        self.hosts.announce(seat, &self.session.watch, row, activity, effective)
-    }
-
-    fn effective(&self, seat: usize) -> Option<&Effective> {
-        self.seats[seat].rig.as_ref().map(|rig| &rig.effective)
-    }
-
-    fn ask<T: DeserializeOwned>(&mut self, seat: usize, request: Request) -> Result<T> {
-        let reply = self.hosts.ask(seat, &self.session.watch, request);
-        if self.hosts.is_vacant(seat) {
-            let lost =
-                self.seats.iter_mut().enumerate().filter(|(it, _)| self.hosts.share_one(seat, *it));
-            lost.for_each(|(_, seat)| seat.rig = None);
-        }
-        reply
-    }
-
-    /// Opens the rig if it is not open. If that fails, the largest rows fail, and the rest try again.
-    fn open(&mut self, seat: usize, asker: usize) -> Result<bool> {
-        let Seat { lane, rig: None, .. } = &self.seats[seat] else { return Ok(true) };
-        let rows = &self.session.record.rows;
-        let Some(capacity) = lane.capacity(rows) else { return Ok(false) };
-        let largest: Vec<_> =
-            lane.pending(rows).filter(|&row| rows[row].test.context() == capacity).collect();
-        let settings = lane.settings.clone();
-        let input = settings.input_for(&self.session.models[lane.model].info.facts);
-        let request = Request::Open { rig: seat, settings, input, capacity };
-        match self
-            .announce(seat, asker, Activity::Load)
-            .and_then(|()| self.ask::<Effective>(seat, request))
-        {
-            Ok(effective) => {
-                self.seats[seat].rig = Some(OpenRig { effective, has_run_long_prompt: false });
-            }
-            Err(error) => largest.into_iter().try_for_each(|row| self.session.fail(row, &error))?,
-        }
-        Ok(self.seats[seat].rig.is_some())
-    }
-
-    fn close(&mut self, seat: usize) {
-        if self.seats[seat].rig.take().is_some() {
-            // A host that cannot do this is gone, and its rigs with it.
-            let _ = self.ask::<()>(seat, Request::Close { rig: seat });
-        }
-    }
-
-    fn reach(&mut self, seat: usize, depth: Tokens) -> Result<Fill> {
-        self.ask(seat, Request::Reach { rig: seat, depth, fill: self.session.sampling.fill })
-    }
-
-    fn sample(&mut self, seat: usize, phase: Phase, tokens: Tokens) -> Result<Sample> {
-        let time_ns = self.ask(seat, Request::Sample { rig: seat, phase, tokens })?;
-        Ok(Sample { phase, tokens, time_ns, at_ns: self.session.now() })
-    }
-
-    /// Fills the depth, which is no part of the row's budget, and notes what the row runs on.
-    fn begin(&mut self, seat: usize, index: usize) -> Result<Pace> {
-        self.announce(seat, index, Activity::Fill)?;
-        let fill = self.reach(seat, self.session.record.rows[index].test.n_depth)?;
-        self.session.pause()?;
-        let least_run = self.session.watch.least_run(self.effective(seat)).into();
-        let (Seat { lane, rig, .. }, Session { record, models, sampling, .. }) =
-            (&self.seats[seat], &mut *self.session);
-        let row = &mut record.rows[index];
-        row.started.get_or_insert_with(Timestamp::now);
-        row.input = Some(lane.settings.input_for(&models[lane.model].info.facts));
-        row.fill = Some(fill);
-        row.shared_allocation = self.seats.len() > 1;
-        rig.iter().for_each(|rig| row.ran_on(rig.effective.clone(), &lane.settings.load.rpc));
-        let budget = sampling.budget_ns.unwrap_or_else(|| pace::default_budget(lane.rows.len()));
-        Ok(Pace::new(
-            row.test,
-            sampling,
-            budget,
-            rig.as_ref().is_some_and(|rig| rig.has_run_long_prompt),
-        )
-        .lasting(least_run))
-    }
-
-    /// Takes one turn, and returns whether the row is finished.
-    fn play(&mut self, player: &mut Player) -> Result<bool> {
-        let Player { seat, row, .. } = *player;
-        let pace = match &mut player.pace {
-            Some(pace) => pace,
-            unset => {
-                player.refills = self.session.record.rows[row].test.n_depth > Tokens::ZERO;
-                unset.insert(self.begin(seat, row)?)
-            }
-        };
-        // A delay is for cooling, so with one, each row runs to its end before the next begins.
-        let length = if self.session.sampling.delay_ns > Nanos::ZERO {
-            Duration::MAX
-        } else {
-            TURN.max(self.session.watch.least_run(self.effective(seat)))
-        };
-        let mut turn = Instant::now();
-        loop {
-            match pace.next(&self.session.record.rows[row]) {
-                Step::Done => return Ok(true),
-                Step::Rewind if turn.elapsed() >= length && pace.is_between_passes() => {
-                    return Ok(false);
-                }
-                Step::Rewind => {
-                    self.announce(
-                        seat,
-                        row,
-                        if player.refills { Activity::Fill } else { pace.activity() },
-                    )?;
-                    let clock = Instant::now();
-                    self.reach(seat, self.session.record.rows[row].test.n_depth)?;
-                    player.refills = clock.elapsed() > QUICK_REWIND;
-                    pace.rewound();
-                    pace.spend(clock.elapsed().into());
-                }
-                Step::Sample(phase, tokens) => {
-                    let activity = pace.activity();
-                    self.announce(seat, row, activity)?;
-                    let sample = self.sample(seat, phase, tokens)?;
-                    // A turn of timed work is whole, so that its energy can be told.
-                    if activity == Activity::WarmUp {
-                        turn = Instant::now();
-                    }
-                    self.seats[seat].rig.iter_mut().for_each(|rig| {
-                        rig.has_run_long_prompt |=
-                            Pace::is_long(&sample) && rig.effective.is_cpu_only()
-                    });
-                    pace.spend(sample.time_ns);
-                    let completed_pass = pace.file(sample, &mut self.session.record.rows[row]);
-                    if completed_pass && self.session.record.rows[row].memory.is_none() {
-                        self.session.record.rows[row].memory =
-                            self.ask(seat, Request::Memory { rig: seat })?;
-                    }
-                    if turn.elapsed() >= length && !pace.is_between_passes() {
-                        return Ok(false);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Repeats a pass of the lane's first row, after all that ran since.
-    fn probe_drift(&mut self, seat: usize) -> Result<()> {
-        let (Seat { lane, rig, .. }, rows) = (&self.seats[seat], &self.session.record.rows);
-        let first = lane
-            .rows
-            .iter()
-            .copied()
-            .filter(|&row| rows[row].status == Status::Ok)
-            .min_by_key(|&row| rows[row].test.n_depth);
-        // A reopened rig may be smaller than the first row, which has already finished.
-        let fits = |row: &usize| {
-            rig.as_ref().is_some_and(|rig| {
-                rig.effective.n_ctx.is_none_or(|room| room >= rows[*row].test.context())
-            })
-        };
-        let Some(row) = first.filter(fits) else { return Ok(()) };
-        let (depth, spans) = (rows[row].test.n_depth, rows[row].passes[0].clone());
-        let repeat = |wave: &mut Self| -> Result<Pass> {
-            wave.reach(seat, depth)?;
-            spans.iter().map(|span| wave.sample(seat, span.phase, span.tokens)).collect()
-        };
-        // The row was warm, and other shapes have run since.
-        let warm_ups = pace::warm_ups_to_repeat(&rows[row]);
-        match (0..warm_ups).try_for_each(|_| repeat(self).map(drop)).and_then(|()| repeat(self)) {
-            Ok(pass) => self.session.record.drift.push(DriftProbe { row, pass }),
-            Err(Error::Interrupted) => return Err(Error::Interrupted),
-            // The rows stand without it.
-            Err(_) => self.close(seat),
-        }
-        Ok(())
+    /// From 0 to 1. `None` until its first turn.
+    fn progress(&self, scheduler: &Scheduler) -> Option<f64> {
+        self.pace.as_ref().map(|pace| pace.progress(scheduler.row(self.index)))
     }
 }
 
-impl Session<'_> {
-    /// Waits for `--delay`.
-    fn pause(&self) -> Result<()> {
-        if self.sampling.delay_ns > Nanos::ZERO {
-            self.watch.rest();
-        }
-        self.runner.interrupt.sleep(self.sampling.delay_ns)
+/// Measures the rows of the group that is loaded.
+pub fn measure_group(scheduler: &mut Scheduler, group: &Group, sampling: &Sampling) -> Result<()> {
+    let mut by_depth: BTreeMap<Tokens, Vec<ActiveRow>> = BTreeMap::new();
+    for index in scheduler.pending_rows(group) {
+        let row =
+            ActiveRow { index, rig: scheduler.rig_of(index), pace: None, rewinds_slowly: false };
+        by_depth.entry(scheduler.row(index).test.n_depth).or_default().push(row);
     }
+    let has_several_depths = by_depth.len() > 1;
+    for rows in by_depth.into_values() {
+        take_turns(scheduler, rows, sampling)?;
+    }
+    if has_several_depths {
+        for &rig in &group.rigs {
+            probe_drift(scheduler, rig, sampling)?;
+        }
+    }
+    Ok(())
+}
+
+fn take_turns(
+    scheduler: &mut Scheduler,
+    mut rows: Vec<ActiveRow>,
+    sampling: &Sampling,
+) -> Result<()> {
+    loop {
+        rows.retain(|row| scheduler.is_pending(row.index));
+        for row in &mut rows {
+            if !scheduler.is_open(row.rig) {
+                // The rig was closed or has crashed: discard the partial pass, and warm up again.
+                row.pace = None;
+            }
+        }
+        let Some(next) = next_to_go(scheduler, &rows, sampling) else { return Ok(()) };
+        let under_way = rows.iter().filter_map(|row| row.progress(scheduler)).sum();
+        let row = &mut rows[next];
+        scheduler.start_turn(row.index, under_way)?;
+
+        if let Err(error) = scheduler.open(row.index) {
+            fail_largest_rows(scheduler, row.rig, &error)?;
+            continue;
+        }
+        match take_turn(scheduler, row, sampling) {
+            Ok(TurnEnd::RowGoesOn) => {}
+            Ok(TurnEnd::RowIsFinished) => scheduler.finish(&[row.index])?,
+            Err(error) => {
+                scheduler.fail(row.index, &error)?;
+                // After an error, the state of the cache is unknown.
+                scheduler.close(row.rig);
+            }
+        }
+    }
+}
+
+/// The row that is furthest behind goes next, so that all rows meet the same state of the machine.
+fn next_to_go(scheduler: &Scheduler, rows: &[ActiveRow], sampling: &Sampling) -> Option<usize> {
+    // A delay is for cooling down, so with one, each row runs to its end before the next begins.
+    if sampling.delay_ns > Nanos::ZERO
+        && let Some(begun) = rows.iter().position(|row| row.pace.is_some())
+    {
+        return Some(begun);
+    }
+    let mut next: Option<(usize, Option<f64>)> = None;
+    for (position, row) in rows.iter().enumerate() {
+        // Rows that share a cache can hand it over only between passes.
+        let is_cache_taken = !row.is_in_pass()
+            && rows.iter().any(|other| other.rig == row.rig && other.is_in_pass());
+        let progress = row.progress(scheduler);
+        if !is_cache_taken && next.is_none_or(|(_, least)| progress < least) {
+            next = Some((position, progress));
+        }
+    }
+    next.map(|(position, _)| position)
+}
+
+/// A rig that does not open may only be too large. So its largest rows fail, and the others try again.
+fn fail_largest_rows(scheduler: &mut Scheduler, rig: RigId, error: &Error) -> Result<()> {
+    let capacity = scheduler.rig(rig).capacity(&scheduler.record.rows);
+    for row in scheduler.rig(rig).pending_rows(&scheduler.record.rows) {
+        // A stall has nothing to do with size, and each further try would wait as long again.
+        if scheduler.row(row).test.context() == capacity || matches!(error, Error::Stalled(_)) {
+            scheduler.fail(row, error)?;
+        }
+    }
+    Ok(())
+}
+
+enum TurnEnd {
+    RowGoesOn,
+    RowIsFinished,
+}
+
+fn take_turn(
+    scheduler: &mut Scheduler,
+    row: &mut ActiveRow,
+    sampling: &Sampling,
+) -> Result<TurnEnd> {
+    let (index, rig) = (row.index, row.rig);
+    let depth = scheduler.row(index).test.n_depth;
+    let pace = match &mut row.pace {
+        Some(pace) => pace,
+        None => {
+            row.rewinds_slowly = depth > Tokens::ZERO;
+            row.pace.insert(begin_row(scheduler, index, sampling)?)
+        }
+    };
+    let length = TURN.max(scheduler.energy_window(rig));
+    let mut turn_start = Instant::now();
+    loop {
+        match pace.next(scheduler.row(index)) {
+            Step::Done => return Ok(TurnEnd::RowIsFinished),
+            Step::Rewind if turn_start.elapsed() >= length && pace.is_between_passes() => {
+                return Ok(TurnEnd::RowGoesOn);
+            }
+            Step::Rewind => {
+                let activity = if row.rewinds_slowly { Activity::Fill } else { pace.activity() };
+                scheduler.label_next_calls(index, activity)?;
+                let rewind_start = Instant::now();
+                scheduler.call(calls::Reach { rig, depth, fill: sampling.fill })?;
+                let rewind_time = rewind_start.elapsed();
+                row.rewinds_slowly = rewind_time > QUICK_REWIND;
+                pace.rewound();
+                pace.spend(rewind_time.into());
+            }
+            Step::Sample(phase, tokens) => {
+                let activity = pace.activity();
+                scheduler.label_next_calls(index, activity)?;
+                let sample = take_sample(scheduler, rig, phase, tokens)?;
+                // Energy is measured over unbroken timed work, so the turn counts from the warm-up's end.
+                if activity == Activity::WarmUp {
+                    turn_start = Instant::now();
+                }
+                if warm_up::warms_up_prefill(scheduler.row(index), &sample) {
+                    scheduler.mark_warm(rig);
+                }
+                pace.spend(sample.time_ns);
+                let has_completed_pass = pace.add_sample(sample, &mut scheduler.record.rows[index]);
+                if has_completed_pass && scheduler.row(index).memory.is_none() {
+                    scheduler.record.rows[index].memory = scheduler.call(calls::Memory { rig })?;
+                }
+                if turn_start.elapsed() >= length && !pace.is_between_passes() {
+                    return Ok(TurnEnd::RowGoesOn);
+                }
+            }
+        }
+    }
+}
+
+/// Fills the row's depth and waits for `--delay`. Neither counts against the row's budget.
+fn begin_row(scheduler: &mut Scheduler, index: usize, sampling: &Sampling) -> Result<Pace> {
+    let (rig, test) = (scheduler.rig_of(index), scheduler.row(index).test);
+    let reach = calls::Reach { rig, depth: test.n_depth, fill: sampling.fill };
+    let fill = scheduler.measure(index, Activity::Fill, reach)?;
+    scheduler.record.rows[index].fill = Some(fill);
+    scheduler.sleep(sampling.delay_ns)?;
+
+    let rows_on_rig = scheduler.rig(rig).rows.len();
+    let budget = sampling.budget_ns.unwrap_or_else(|| pace::default_budget(rows_on_rig));
+    let pace = Pace::new(test, sampling, budget, scheduler.is_warm(rig));
+    Ok(pace.lasting_at_least(scheduler.energy_window(rig).into()))
+}
+
+fn take_sample(
+    scheduler: &mut Scheduler,
+    rig: RigId,
+    phase: Phase,
+    tokens: Tokens,
+) -> Result<Sample> {
+    let time_ns = scheduler.call(calls::Sample { rig, phase, tokens })?;
+    Ok(Sample { phase, tokens, time_ns, at_ns: scheduler.now() })
+}
+
+/// Times a pass of the rig's shallowest row again, to see how far the machine has drifted since.
+fn probe_drift(scheduler: &mut Scheduler, rig: RigId, sampling: &Sampling) -> Result<()> {
+    let rows = scheduler.rig(rig).rows.iter().copied();
+    let finished = rows.filter(|&row| scheduler.row(row).status == Status::Ok);
+    let first = finished.min_by_key(|&row| scheduler.row(row).test.n_depth);
+    let (Some(row), Some(effective)) = (first, scheduler.effective(rig)) else { return Ok(()) };
+    // A rig that was opened again after a failure may be too small for a row that had finished.
+    if effective.n_ctx.is_some_and(|room| room < scheduler.row(row).test.context()) {
+        return Ok(());
+    }
+    match repeat_first_pass(scheduler, row, sampling) {
+        Ok(pass) => scheduler.record.drift.push(DriftProbe { row, pass }),
+        Err(Error::Interrupted) => return Err(Error::Interrupted),
+        // The rows are valid without a figure for the drift.
+        Err(_) => scheduler.close(rig),
+    }
+    Ok(())
+}
+
+fn repeat_first_pass(scheduler: &mut Scheduler, index: usize, sampling: &Sampling) -> Result<Pass> {
+    let (rig, row) = (scheduler.rig_of(index), scheduler.row(index));
+    let (depth, original) = (row.test.n_depth, row.passes[0].clone());
+    // Other shapes have run since the row was warm, so only the last of these passes counts.
+    let passes = warm_up::passes_before_repeat(row) + 1;
+    let mut pass = Pass::new();
+    for _ in 0..passes {
+        scheduler.call(calls::Reach { rig, depth, fill: sampling.fill })?;
+        pass.clear();
+        for span in &original {
+            pass.push(take_sample(scheduler, rig, span.phase, span.tokens)?);
+        }
+    }
+    Ok(pass)
 }

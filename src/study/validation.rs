@@ -1,32 +1,32 @@
 //! What a run must show before its figures count.
 
-use jsonschema::Validator;
-
 use crate::error::{Error, Result};
 use crate::record::{
-    Acceptance, Check, FinishReason, Outcome, Reading, Speculation, Stream, Transcript, Workload,
+    Acceptance, Check, FinishReason, Outcome, Reading, Redactor, Speculation, Stream, Transcript,
+    Workload,
 };
 use crate::units::Tokens;
 
-/// A GPU may add in another order each time.
+/// Two runs of one prompt may differ by this much in a logit, since a GPU can add in another order each time.
 const LOGIT_NOISE: f32 = 0.1;
 
-pub struct Examiner<'a> {
+/// Checks the runs of one workload.
+pub struct Validator<'a> {
     workload: &'a Workload,
-    /// It shares no code with the grammar that shaped the output.
-    validator: Option<Validator>,
+    /// This shares no code with the grammar that shaped the output, so it can catch that one's mistakes.
+    schema: Option<jsonschema::Validator>,
 }
 
-impl<'a> Examiner<'a> {
+impl<'a> Validator<'a> {
     pub fn new(workload: &'a Workload) -> Result<Self> {
-        let validator = workload.request.json_schema.as_ref().map(jsonschema::validator_for);
-        let validator = validator
+        let schema = workload.request.json_schema.as_ref().map(jsonschema::validator_for);
+        let schema = schema
             .transpose()
             .map_err(|cause| Error::Usage(format!("the JSON schema is not valid: {cause}")))?;
-        Ok(Self { workload, validator })
+        Ok(Self { workload, schema })
     }
 
-    /// `first` is the series' first run, on a new engine. `readings` are absent where telemetry is off.
+    /// `first` is the series' first run, which had a new engine. `readings` is `None` if telemetry is off.
     pub fn checks(
         &self,
         run: &Transcript,
@@ -35,73 +35,73 @@ impl<'a> Examiner<'a> {
         readings: Option<&[Reading]>,
     ) -> Vec<Check> {
         let Workload { request, acceptance, .. } = self.workload;
-        let Acceptance { least_output, finish_reason, prompt_range } = *acceptance;
-        let (prompt, cached) = (run.prompt_tokens, run.cached_tokens);
-        let to_cache = request.cached_prefix.min(prompt - Tokens(1));
-        let shortest = run.streams.iter().map(Stream::tokens).min().unwrap_or_default();
-        let checks = [
-            Some(Check::new(
-                "cache state",
-                cached == to_cache,
-                format!("the cache held {cached} tokens at the start, and should hold {to_cache}"),
-            )),
-            first.map(|first| {
-                let evidence = format!(
-                    "the prompt gave a top logit of {}, and {} on a new engine",
-                    run.top_logit, first.top_logit
-                );
-                Check::new(
-                    "same start",
-                    (run.top_logit - first.top_logit).abs() <= LOGIT_NOISE,
-                    evidence,
-                )
-            }),
-            least_output.map(|least| {
-                let evidence = format!("{shortest} tokens came, and at least {least} should");
-                Check::new("minimum tokens", shortest >= least, evidence)
-            }),
-            finish_reason.map(|expected| {
-                let mut reasons = run.streams.iter().map(|stream| stream.finish_reason);
-                let found = reasons.find(|&reason| reason != expected).unwrap_or(expected);
-                let evidence = format!("it ended by {found}, and should by {expected}");
-                Check::new("finish reason", found == expected, evidence)
-            }),
-            prompt_range.map(|(least, most)| {
-                let evidence =
-                    format!("the prompt has {prompt} tokens, and should have {least} to {most}");
-                Check::new("prompt range", (least..=most).contains(&prompt), evidence)
-            }),
-            (request.thinking == Some(false)).then(|| {
-                let thinkers = run.streams.iter().filter(|it| it.reasoning.is_some()).count();
-                Check::new(
-                    "no reasoning",
-                    thinkers == 0,
-                    format!("{thinkers} replies hold reasoning"),
-                )
-            }),
-            speculation(run, mode),
-            readings.map(|readings| {
-                let count =
-                    readings.iter().filter(|it| it.process.resident_bytes.is_some()).count();
-                Check::new(
-                    "telemetry",
-                    count > 0,
-                    format!("{count} readings saw the engine's process"),
-                )
-            }),
-            self.validator.as_ref().map(|validator| schema(run, validator)),
-        ];
-        checks.into_iter().flatten().collect()
+        let mut checks = Vec::new();
+
+        let cached = run.cached_tokens;
+        let to_cache = request.cached_prefix.min(run.prompt_tokens - Tokens(1));
+        let evidence =
+            format!("the cache held {cached} tokens at the start, and should hold {to_cache}");
+        checks.push(Check::new("cache state", cached == to_cache, evidence));
+
+        if let Some(first) = first {
+            let (now, then) = (run.top_logit, first.top_logit);
+            let evidence =
+                format!("the prompt gave a top logit of {now}, and {then} on a new engine");
+            checks.push(Check::new("same start", (now - then).abs() <= LOGIT_NOISE, evidence));
+        }
+        checks.extend(acceptance_checks(run, acceptance));
+        if request.thinking == Some(false) {
+            let count = run.streams.iter().filter(|stream| stream.reasoning.is_some()).count();
+            checks.push(Check::new(
+                "no reasoning",
+                count == 0,
+                format!("{count} replies hold reasoning"),
+            ));
+        }
+        checks.extend(speculation_check(run, mode));
+        if let Some(readings) = readings {
+            let count =
+                readings.iter().filter(|reading| reading.process.resident_bytes.is_some()).count();
+            let evidence = format!("{count} readings saw the engine's process");
+            checks.push(Check::new("telemetry", count > 0, evidence));
+        }
+        if let Some(schema) = &self.schema {
+            checks.push(schema_check(run, schema));
+        }
+        checks
     }
 }
 
-/// Looking up may rightly find nothing to draft.
-fn speculation(run: &Transcript, mode: Speculation) -> Option<Check> {
-    let (rounds, (drafted, _)) = (run.drafts.rounds, run.drafts.totals());
+/// The rules that a prompt suite can set.
+fn acceptance_checks(run: &Transcript, rules: &Acceptance) -> Vec<Check> {
+    let mut checks = Vec::new();
+    if let Some(least) = rules.least_output {
+        let shortest = run.streams.iter().map(Stream::tokens).min().unwrap_or_default();
+        let evidence = format!("{shortest} tokens came, and at least {least} should");
+        checks.push(Check::new("minimum tokens", shortest >= least, evidence));
+    }
+    if let Some(expected) = rules.finish_reason {
+        let mut reasons = run.streams.iter().map(|stream| stream.finish_reason);
+        let found = reasons.find(|&reason| reason != expected).unwrap_or(expected);
+        let evidence = format!("it ended by {found}, and should by {expected}");
+        checks.push(Check::new("finish reason", found == expected, evidence));
+    }
+    if let Some((least, most)) = rules.prompt_range {
+        let prompt = run.prompt_tokens;
+        let evidence = format!("the prompt has {prompt} tokens, and should have {least} to {most}");
+        checks.push(Check::new("prompt range", (least..=most).contains(&prompt), evidence));
+    }
+    checks
+}
+
+fn speculation_check(run: &Transcript, mode: Speculation) -> Option<Check> {
+    let rounds = run.drafts.rounds;
+    let (drafted, _) = run.drafts.totals();
     let is_active = match mode {
         Speculation::None => return None,
         // The prefill gives the first token, and a draft needs room for two more.
         _ if run.output_tokens() <= Tokens(2) => return None,
+        // An n-gram lookup may rightly find nothing to draft, so it only has to have been asked.
         Speculation::Ngram => rounds > 0,
         Speculation::Draft | Speculation::Mtp => drafted > 0,
     };
@@ -109,18 +109,26 @@ fn speculation(run: &Transcript, mode: Speculation) -> Option<Check> {
     Some(Check::new("speculation active", is_active, evidence))
 }
 
-fn schema(run: &Transcript, validator: &Validator) -> Check {
-    let whole = run.streams.iter().filter(|stream| stream.finish_reason == FinishReason::Stop);
-    let violation = whole.clone().find_map(|stream| match serde_json::from_str(&stream.text) {
-        Ok(value) => validator.validate(&value).err().map(|error| error.to_string()),
-        Err(cause) => Some(format!("the output is not JSON: {cause}")),
-    });
-    let (status, evidence) = match violation {
-        Some(violation) => {
-            (Outcome::Failed, crate::record::Redactor::for_this_machine().text(&violation))
+/// Only a reply that ended by itself can be valid. One that `-n` cut off is not judged.
+fn schema_check(run: &Transcript, schema: &jsonschema::Validator) -> Check {
+    let check = |status, evidence| Check { name: Check::SCHEMA.into(), status, evidence };
+    let mut is_any_cut_off = false;
+    for stream in &run.streams {
+        if stream.finish_reason != FinishReason::Stop {
+            is_any_cut_off = true;
+            continue;
         }
-        None if whole.count() < run.streams.len() => (Outcome::Skipped, "cut off".into()),
-        None => (Outcome::Ok, "valid".into()),
-    };
-    Check { name: Check::SCHEMA.into(), status, evidence }
+        let violation = match serde_json::from_str(&stream.text) {
+            Ok(value) => schema.validate(&value).err().map(|error| error.to_string()),
+            Err(cause) => Some(format!("the output is not JSON: {cause}")),
+        };
+        if let Some(violation) = violation {
+            return check(Outcome::Failed, Redactor::for_this_machine().text(&violation));
+        }
+    }
+    if is_any_cut_off {
+        check(Outcome::Skipped, "cut off".into())
+    } else {
+        check(Outcome::Ok, "valid".into())
+    }
 }

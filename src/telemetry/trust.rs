@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Conditions;
-use crate::record::{EngineKind, Record, Row, Settings};
+use crate::engine::Features;
+use crate::record::{Record, Row, Settings};
 use crate::stats;
 use crate::units::Tokens;
 
@@ -221,7 +222,9 @@ fn fallback(row: &Row) -> Option<String> {
 
 /// candle picks its x86 kernels at run time, so only llama.cpp's build can fall behind.
 fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
-    let build = record.build_for(row).filter(|build| build.engine == EngineKind::Llama)?;
+    let build = record
+        .build_for(row)
+        .filter(|build| Features::of(build.engine).fixes_instructions_at_build)?;
     let on_cpu = row.effective.as_ref()?.has_cpu_layers();
     let unused: Vec<_> = record
         .machine

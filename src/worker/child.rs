@@ -1,56 +1,50 @@
-//! Both ends of a worker process.
+//! The parent's end of a worker process.
 
 use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::path::Path;
-use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStderr, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Interrupt;
-use super::protocol::{Failure, Hello, MARKER, Reply, VERSION};
-use super::shop::Shop;
-use crate::engine;
+use super::interrupt::Interrupt;
+use super::protocol::{Hello, MARKER, Reply, VERSION, lines};
+use super::stall::{StallLimit, StallTimer};
 use crate::error::{Error, IoContext, Result};
-use crate::native::{limits, log, system};
+use crate::native::limits;
+#[cfg(target_os = "linux")]
+use crate::native::system;
 
-/// Lines of stderr that explain an abort.
-const LAST_WORDS: usize = 3;
-/// A worker says hello before it loads anything.
-const GREETING: Duration = Duration::from_secs(30);
-const INTERRUPT_POLL: Duration = Duration::from_millis(100);
+/// So many of the last lines on a worker's stderr are quoted when it aborts.
+const LOG_TAIL_LINES: usize = 3;
+/// While it waits for a reply, the parent looks this often for an interruption or a stall.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Worker {
+pub struct ChildProcess {
     process: Child,
     requests: ChildStdin,
     replies: Receiver<String>,
-    /// Gives the last lines of stderr. Taken when the process has ended.
-    last_words: Option<JoinHandle<VecDeque<String>>>,
-    is_stopped: bool,
-    /// Whether it already has the next exchange's request.
+    /// The thread that keeps the last lines of stderr. `None` once the process has ended.
+    log_tail: Option<JoinHandle<VecDeque<String>>>,
+    is_paused: bool,
+    /// Whether the request of the next exchange has already been sent.
     is_ahead: bool,
 }
 
-fn lines(source: impl io::Read) -> impl Iterator<Item = String> {
-    BufReader::new(source)
-        .split(b'\n')
-        .map_while(io::Result::ok)
-        .map(|line| String::from_utf8_lossy(&line).into_owned())
-}
-
-impl Worker {
+impl ChildProcess {
     pub fn start(program: &Path, hello: &Hello, interrupt: &Interrupt) -> Result<Self> {
         let mut command = Command::new(program);
         command.arg("worker").env("GGML_NO_BACKTRACE", "1").env("RUST_BACKTRACE", "0");
-        // Ctrl-C is for the parent, which then knows that the worker did not fail.
+        // In a process group of its own, the worker does not get the terminal's Ctrl-C. Otherwise
+        // the parent could take its death for a failure.
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = piped.spawn().cannot("start", program)?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = command.spawn().cannot("start", program)?;
         let (Some(requests), Some(stdout), Some(stderr)) =
             (process.stdin.take(), process.stdout.take(), process.stderr.take())
         else {
@@ -59,38 +53,26 @@ impl Worker {
 
         let (sender, replies) = mpsc::channel();
         thread::spawn(move || {
-            let mut replies =
-                lines(stdout).filter_map(|line| Some(line.split_once(MARKER)?.1.to_owned()));
-            replies.try_for_each(|reply| sender.send(reply))
-        });
-        let verbose = hello.verbose;
-        let last_words = thread::spawn(move || {
-            let mut last = VecDeque::new();
-            for line in lines(stderr) {
-                if verbose {
-                    let _ = writeln!(io::stderr(), "{line}");
-                }
-                if !line.trim().is_empty() && !line.starts_with("note: run with") {
-                    last.push_back(line);
-                    last.drain(..last.len().saturating_sub(LAST_WORDS));
+            for line in lines(stdout) {
+                if let Some((_, reply)) = line.split_once(MARKER)
+                    && sender.send(reply.to_owned()).is_err()
+                {
+                    break;
                 }
             }
-            last
         });
-        let mut worker = Self {
-            process,
-            requests,
-            replies,
-            last_words: Some(last_words),
-            is_stopped: false,
-            is_ahead: false,
-        };
-        match worker.exchange_within(hello, interrupt, GREETING) {
-            Err(Error::Engine(reason)) => Err(Error::bad_file(
+        let verbose = hello.verbose;
+        let log_tail = Some(thread::spawn(move || read_log(stderr, verbose)));
+
+        let mut child =
+            Self { process, requests, replies, log_tail, is_paused: false, is_ahead: false };
+        match child.exchange(hello, interrupt, StallLimit::WITHOUT_WEIGHTS) {
+            Ok(_) => Ok(child),
+            Err(Error::Engine(reason) | Error::Stalled(reason)) => Err(Error::bad_file(
                 program,
                 format!("not an llm-dyno of worker protocol {VERSION}: {reason}"),
             )),
-            greeted => greeted.map(|_| worker),
+            Err(other) => Err(other),
         }
     }
 
@@ -99,82 +81,122 @@ impl Worker {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.last_words.is_none()
+        self.log_tail.is_none()
     }
 
-    /// Until the next exchange.
+    /// Stops the process until the next exchange.
     #[cfg(target_os = "linux")]
-    pub fn suspend(&mut self) {
-        // The id of a process that has been waited for may be another's by now.
+    pub fn pause(&mut self) {
+        // Once a process has been waited for, its id may belong to another.
         if !self.has_ended() {
             system::set_stopped(&self.process, true);
-            self.is_stopped = true;
+            self.is_paused = true;
         }
     }
 
-    pub fn exchange(&mut self, request: &impl Serialize, interrupt: &Interrupt) -> Result<Value> {
-        self.exchange_within(request, interrupt, Duration::MAX)
-    }
-
-    fn exchange_within(
+    /// Sends a request, unless `send_ahead` has done so, and waits for the reply.
+    pub fn exchange(
         &mut self,
         request: &impl Serialize,
         interrupt: &Interrupt,
-        patience: Duration,
+        limit: StallLimit,
     ) -> Result<Value> {
-        let start = Instant::now();
-        if std::mem::take(&mut self.is_stopped) {
+        if self.is_paused {
             #[cfg(target_os = "linux")]
             system::set_stopped(&self.process, false);
+            self.is_paused = false;
         }
-        if !std::mem::take(&mut self.is_ahead) {
+        if !self.is_ahead {
             self.send(request)?;
         }
-        let reply = loop {
-            match self.replies.recv_timeout(INTERRUPT_POLL) {
-                Ok(reply) => break reply,
-                Err(RecvTimeoutError::Timeout) if start.elapsed() > patience => {
-                    return Err(Error::Engine("it does not answer".into()));
-                }
-                Err(RecvTimeoutError::Timeout) => interrupt.check()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(self.cause_of_death()),
-            }
-        };
-        let reply: Reply = serde_json::from_str(&reply).unwrap_or_else(|cause| {
-            Err(Failure::Other(format!("the worker's reply is garbled: {cause}")))
-        });
+        self.is_ahead = false;
+
+        let line = self.receive(interrupt, limit)?;
+        let reply: Reply = serde_json::from_str(&line)
+            .map_err(|cause| Error::Engine(format!("the worker's reply is garbled: {cause}")))?;
         Ok(reply?)
-    }
-
-    fn send(&mut self, request: &impl Serialize) -> Result<()> {
-        let line =
-            serde_json::to_string(request).map_err(|cause| Error::Usage(cause.to_string()))?;
-        // A dead worker shows when its reply is awaited, with its reason.
-        let _ = self.requests.write_all(format!("{line}\n").as_bytes());
-        Ok(())
-    }
-
-    /// It holds nothing to save.
-    pub fn kill(&mut self) {
-        let _ = self.process.kill();
     }
 
     pub fn send_ahead(&mut self, request: &impl Serialize) {
         self.is_ahead = self.send(request).is_ok();
     }
 
+    fn send(&mut self, request: &impl Serialize) -> Result<()> {
+        let line =
+            serde_json::to_string(request).map_err(|cause| Error::Usage(cause.to_string()))?;
+        // If the worker has died, `receive` finds that out and gives the reason.
+        let _ = self.requests.write_all(format!("{line}\n").as_bytes());
+        Ok(())
+    }
+
+    fn receive(&mut self, interrupt: &Interrupt, limit: StallLimit) -> Result<String> {
+        let mut timer = StallTimer::new(self.id(), limit);
+        loop {
+            match self.replies.recv_timeout(POLL_INTERVAL) {
+                Ok(reply) => return Ok(reply),
+                Err(RecvTimeoutError::Timeout) => {
+                    interrupt.check()?;
+                    if let Err(stalled) = timer.add(POLL_INTERVAL) {
+                        self.kill();
+                        let _ = self.process.wait();
+                        self.log_tail = None;
+                        return Err(stalled);
+                    }
+                }
+                Err(RecvTimeoutError::Disconnected) => {
+                    let cause = self.cause_of_death();
+                    // `pkill` and service managers signal the worker together with its parent.
+                    // That is an interruption, and no fault of the row.
+                    interrupt.check()?;
+                    return Err(cause);
+                }
+            }
+        }
+    }
+
+    /// A worker holds nothing that needs saving, so it is never asked to end by itself.
+    pub fn kill(&mut self) {
+        let _ = self.process.kill();
+    }
+
     fn cause_of_death(&mut self) -> Error {
         let ending = self.process.wait().map_or_else(|cause| cause.to_string(), describe);
-        let words =
-            self.last_words.take().and_then(|thread| thread.join().ok()).unwrap_or_default();
-        // Where the engine was built is no part of its reason.
+        let mut reason = format!("the engine's process {ending}");
+        let log_tail = self.log_tail.take().and_then(|thread| thread.join().ok());
+        // An assertion names its source file by the full path in which the engine was built.
         let source_folders = regex::regex!(r"\S*/([^/\s]+:\d+)");
-        let words: String = words
-            .iter()
-            .map(|line| format!("; {}", source_folders.replace_all(line.trim(), "$1")))
-            .collect();
-        Error::Engine(limits::explain(format!("the engine's process {ending}{words}")))
+        for line in log_tail.unwrap_or_default() {
+            reason += "; ";
+            reason += &source_folders.replace_all(line.trim(), "$1");
+        }
+        Error::Engine(limits::explain(reason))
     }
+}
+
+impl Drop for ChildProcess {
+    fn drop(&mut self) {
+        self.kill();
+        // Waiting makes sure that its memory is free before the next worker starts.
+        let _ = self.process.wait();
+    }
+}
+
+/// Reads a worker's stderr to its end, and returns the last lines that say something.
+fn read_log(stderr: ChildStderr, verbose: bool) -> VecDeque<String> {
+    let mut tail = VecDeque::new();
+    for line in lines(stderr) {
+        if verbose {
+            let _ = writeln!(io::stderr(), "{line}");
+        }
+        if line.trim().is_empty() || line.starts_with("note: run with") {
+            continue;
+        }
+        tail.push_back(line);
+        if tail.len() > LOG_TAIL_LINES {
+            tail.pop_front();
+        }
+    }
+    tail
 }
 
 fn describe(status: ExitStatus) -> String {
@@ -183,52 +205,4 @@ fn describe(status: ExitStatus) -> String {
         return "was killed (SIGKILL), which the system does when memory runs out".into();
     }
     format!("ended ({status})")
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.kill();
-        // Waiting frees its memory before the next one starts.
-        let _ = self.process.wait();
-    }
-}
-
-/// Is a worker until stdin closes, which it does however the parent ends.
-pub fn serve() -> ! {
-    #[cfg(target_os = "linux")]
-    {
-        system::end_with_parent();
-        // If memory runs out, the system is to end this process and no other.
-        let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
-    }
-    let (sender, requests) = mpsc::channel();
-    thread::spawn(move || {
-        let _ = lines(io::stdin()).try_for_each(|line| sender.send(line));
-        system::exit_now()
-    });
-    let mut shop = None;
-    for line in requests {
-        let unreadable = |_| Error::Engine("the worker is another version of llm-dyno".into());
-        let reply = match &mut shop {
-            None => serde_json::from_str::<Hello>(&line)
-                .ok()
-                .filter(|hello| hello.protocol == VERSION)
-                .ok_or(())
-                .map_err(unreadable)
-                .map(|hello| {
-                    log::set_verbose(hello.verbose);
-                    shop = Some(Shop::new(engine::loader(&hello.model, hello.engine)));
-                    Value::Null
-                }),
-            Some(shop) => serde_json::from_str(&line)
-                .map_err(drop)
-                .map_err(unreadable)
-                .and_then(|request| shop.handle(request)),
-        };
-        let reply: Reply = reply.map_err(Failure::from);
-        if writeln!(io::stdout(), "{MARKER}{}", serde_json::json!(reply)).is_err() {
-            break;
-        }
-    }
-    system::exit_now()
 }

@@ -1,22 +1,18 @@
-//! What a study and its workers say to each other, as a line of JSON each.
+//! The framing of what a parent and its worker say to each other: one line of JSON at a time.
 
+use std::io::{self, BufRead, BufReader};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-use crate::measure::probe::Step;
-use crate::measure::quality::Chunk;
-use crate::measure::respond::Assignment;
-use crate::measure::slice::Slice;
 use crate::model::Model;
-use crate::record::{self, EngineKind, Fill, Input, Phase, Settings, Speculation, Test};
-use crate::units::{Nanos, Tokens};
+use crate::record::EngineKind;
 
-/// Raised whenever a message changes, since `compare` can talk to another build.
+/// Raise this whenever an existing call changes, since `compare` can talk to another build.
 pub const VERSION: u32 = 2;
 
-/// Starts each reply, since an engine may print to stdout too.
+/// Starts each reply, to tell it from what an engine may print to stdout.
 pub const MARKER: &str = "\u{1e}llm-dyno ";
 
 /// The first line to a worker.
@@ -28,66 +24,9 @@ pub struct Hello {
     pub verbose: bool,
 }
 
-/// Rigs go by a number that the caller picks.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// Gives `()` if the engine can run the model at all.
-    Check,
-    /// Gives `LoadSettings`.
-    Place { settings: Settings, capacity: Tokens },
-    /// Gives `Option<Memory>`.
-    Forecast { settings: Settings, test: Test },
-    /// Gives `Vec<Device>`.
-    Devices,
-    /// Gives `Effective`.
-    Open { rig: usize, settings: Settings, input: Input, capacity: Tokens },
-    /// Gives `Fill`.
-    Reach { rig: usize, depth: Tokens, fill: Option<Fill> },
-    /// Gives `Nanos`.
-    Sample { rig: usize, phase: Phase, tokens: Tokens },
-    /// Gives `Option<Memory>`, and may rewind.
-    Memory { rig: usize },
-    /// Feeds a prompt, and gives the `Option<Bytes>` that Rust code held only while it ran.
-    Transient { rig: usize, tokens: Tokens },
-    /// Gives the `Option<Bytes>` that the process has had resident at most.
-    Resident,
-    /// Gives `()`.
-    Close { rig: usize },
-    /// Gives `Timed`.
-    Slice { rig: usize, slice: Slice },
-    /// Gives `Quality`.
-    Score { rig: usize, chunk: Chunk },
-    /// Gives the `Sha256` of the vocabulary.
-    Fingerprint,
-    /// Gives `Vec<u32>`.
-    Tokenize { text: String, is_start: bool },
-    /// Gives `EngineBuild`.
-    Build { engine: EngineKind },
-    /// Opens a probe under a rig's number, and gives `Effective`.
-    OpenProbe { rig: usize, settings: Settings, input: Input, step: Step },
-    /// Gives `(Listing, Fill)`.
-    List { rig: usize },
-    /// Gives `Burst`.
-    Burst { rig: usize },
-    /// Gives `Prompt`.
-    Preflight { request: record::Request, modes: Vec<Speculation>, draft_model: Option<Box<Model>> },
-    /// Opens a responder under a rig's number, and gives `Effective`.
-    Assign { rig: usize, assignment: Box<Assignment> },
-    /// Gives `()`.
-    Reset { rig: usize },
-    /// Gives `Turn`.
-    Begin { rig: usize, seed: u32 },
-    /// Gives `Turn`.
-    Advance { rig: usize, time: Nanos },
-    /// Gives `(Transcript, Vec<u32>)`.
-    Finish { rig: usize },
-    /// Gives `f32`.
-    LogitGap { rig: usize, common: Vec<u32>, rivals: [u32; 2] },
-}
-
 pub type Reply = Result<serde_json::Value, Failure>;
 
-/// An error, as far as the other side tells errors apart.
+/// An error on its way to the parent, which tells only these kinds apart.
 #[derive(Serialize, Deserialize)]
 pub enum Failure {
     BadFile { path: PathBuf, problem: String },
@@ -113,4 +52,12 @@ impl From<Failure> for Error {
             Failure::Other(reason) => Self::Engine(reason),
         }
     }
+}
+
+/// The lines of a pipe until it closes. An engine's log need not be valid UTF-8.
+pub fn lines(source: impl io::Read) -> impl Iterator<Item = String> {
+    BufReader::new(source)
+        .split(b'\n')
+        .map_while(io::Result::ok)
+        .map(|line| String::from_utf8_lossy(&line).into_owned())
 }

@@ -55,21 +55,67 @@ fn a_line_from_a_forum_runs_unchanged() {
 }
 
 #[test]
-fn the_less_common_settings_run() {
+fn each_less_common_setting_gives_a_rate_and_shows_in_its_row() {
     let sandbox = Sandbox::with_model();
-    for flags in [
-        "-embd 1",
-        "-fitt 256 -fitc 512",
-        "-lm mmap,none,dio",
-        "--repack 0",
-        "-C 0x1 --cpu-strict 1",
-        "--numa distribute",
-        "--input text",
-        "--prio -1",
+    for (flags, field, expected) in [
+        ("-embd 1", "embeddings", json!([true])),
+        ("-fitt 256 -fitc 512", "fit_target", json!([256])),
+        ("-lm mmap,none", "use_mmap", json!([true, false])),
+        ("--repack 0", "repack", json!([false])),
+        ("-C 0x1 --cpu-strict 1", "cpu_mask", json!(["0x1"])),
+        ("--input text", "input", json!(["text"])),
     ] {
-        let ran = sandbox.run(&format!("bench -m m.gguf {QUICK} {flags} -o json")).exits(0);
-        assert!(ran.column("avg_ts").iter().all(Value::is_f64), "{flags}");
+        let ran =
+            sandbox.run(&format!("bench -m m.gguf -p 16 -n 0 -r 2 -t 1 {flags} -o json")).exits(0);
+        assert_eq!(Value::from(ran.column(field)), expected, "{flags}");
+        assert!(ran.column("avg_ts").iter().all(|rate| rate.as_f64() > Some(0.0)), "{flags}");
     }
+
+    // llama-bench's rows have no fields for the first two, so they show only in the record.
+    let flags = "--numa distribute --prio -1 -lm dio -embd 1 --results other";
+    sandbox.run(&format!("bench -m m.gguf {QUICK} {flags}")).exits(0);
+    let record = Record::read(&sandbox.files("other")[0]).unwrap();
+    assert_eq!(record.rows.len(), 2);
+    for row in &record.rows {
+        let settings = json!(row.settings);
+        assert_eq!(settings["load"]["numa"], "distribute");
+        assert_eq!(settings["load"]["load_mode"], "dio");
+        assert_eq!(settings["scheduling"]["priority"], -1);
+        assert_eq!(row.estimate(None).unwrap().pass_rates.len(), 2);
+    }
+}
+
+#[test]
+fn a_dry_run_of_the_preset_loads_no_weights() {
+    let sandbox = Sandbox::with_model();
+    let ran = sandbox.run("bench -m m.gguf -t 1 --preset registry --dry-run -v -o json").exits(0);
+    assert_eq!(ran.column("status"), ["planned"; 5]);
+    // The engine's log names the mapped file's buffer only when it really loads the weights.
+    assert!(!ran.stderr.contains("CPU_Mapped") && !ran.stderr.contains("short trial"));
+    assert!(
+        sandbox.run(&format!("bench -m m.gguf {QUICK} -v")).exits(0).stderr.contains("CPU_Mapped")
+    );
+}
+
+#[test]
+fn a_context_that_candle_could_not_hold_is_refused_before_it_is_allocated() {
+    let sandbox = Sandbox::new();
+    sandbox.synth("llama", "F16", "checkpoint");
+    // The caches alone would take 4 TB.
+    let huge = "-m checkpoint -e candle -t 1 -np 256 -o json";
+    let planned = sandbox.run(&format!("bench {huge} -p 0 -n 1 -d 10,16000000 --dry-run")).exits(1);
+    assert_eq!(planned.column("status"), ["planned", "failed"]);
+    assert!(planned.stderr.contains("TiB of memory"), "{planned:?}");
+    assert!(
+        sandbox
+            .run(&format!("memory {huge} -c 16000000"))
+            .exits(1)
+            .stderr
+            .contains("TiB of memory")
+    );
+    sandbox
+        .run(&format!("run {huge} --prompt Hello -n 15000000 -c 16000000"))
+        .refuses(&["TiB of memory"]);
 }
 
 #[test]

@@ -4,13 +4,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use llm_dyno::internals::{Engine, Fake, Loader, compare_live, tune_text};
-use llm_dyno::record::{Fate, Memory, Record};
+use llm_dyno::record::{Fate, Memory, Record, Row, Rules};
+use llm_dyno::stats::{Ratio, Verdict};
 use llm_dyno::study::{Case, CompareStudy, Runner, TuneStudy};
 use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::worker::Placement;
 use llm_dyno::{EngineKind, Settings, Test};
 use serde_json::{Value, json};
 
+use crate::fidelity::edit_gguf;
 use crate::support::Sandbox;
 use crate::tiny::{config, merged};
 
@@ -44,6 +46,19 @@ fn slow_cases(sandbox: &Sandbox, threads: &[u32]) -> (Vec<Case>, Runner) {
     (threads.iter().map(case).collect(), Runner { placement, ..Runner::default() })
 }
 
+/// The ratio must lie among those of the two rows' single turns. On the fake engine, `fast` pauses
+/// for at most an eighth as long as `slow`, so even a busy machine leaves it far ahead.
+#[track_caller]
+fn assert_is_ratio_of_rounds(ratio: Ratio, fast: &Row, slow: &Row) {
+    let (mut lowest, mut highest) = (f64::MAX, f64::MIN);
+    for (fast_turn, slow_turn) in fast.passes.concat().iter().zip(slow.passes.concat()) {
+        let of_turn = slow_turn.time_ns.seconds() / fast_turn.time_ns.seconds();
+        (lowest, highest) = (lowest.min(of_turn), highest.max(of_turn));
+    }
+    assert!((lowest..=highest).contains(&ratio.value), "{ratio:?} of {lowest} to {highest}");
+    assert!(ratio.value > 2.0, "{ratio:?}");
+}
+
 #[test]
 fn the_ratio_is_the_variants_rate_over_the_first_and_a_failure_has_none() {
     let sandbox = Sandbox::with_model();
@@ -51,7 +66,8 @@ fn the_ratio_is_the_variants_rate_over_the_first_and_a_failure_has_none() {
     let study = CompareStudy { rounds: Some(2), ..CompareStudy::new(vec![Test::decode(8)]) };
     let record = study.run(&cases, &runner, &[], &mut |_| {}).unwrap();
     let findings = compare_live(&record);
-    assert!(findings.all[0].ratio.unwrap().value > 1.0 && findings.all[1].ratio.is_none());
+    assert_is_ratio_of_rounds(findings.all[0].ratio.unwrap(), &record.rows[1], &record.rows[0]);
+    assert!(findings.all[1].ratio.is_none());
     assert_eq!(findings.regressions(0.03), ["#3 (threads 4) at tg8 has no rate to compare"]);
 
     // Both sides timed the same tokens, in turns.
@@ -72,7 +88,9 @@ fn tuning_drops_the_slow_and_the_failing_and_confirms_on_fresh_samples() {
         matches!(fates[..], [Fate::Slower(_), Fate::Failed, Fate::Finalist(5), _, Fate::SameAs(2)]),
         "{fates:?}"
     );
-    assert!(tuning.gain(&record).unwrap().value > 1.0);
+    let (best, defaults) = (&record.rows[5], &record.rows[tuning.defaults]);
+    assert_eq!((best.settings.n_threads, defaults.settings.n_threads), (1, 9));
+    assert_is_ratio_of_rounds(tuning.gain(&record).unwrap(), best, defaults);
     assert!(tune_text(&record).contains("failed: no room"));
 }
 
@@ -112,6 +130,89 @@ fn another_binary_takes_turns_unless_its_protocol_differs() {
     std::fs::set_permissions(sandbox.path("old"), PermissionsExt::from_mode(0o755)).unwrap();
     with("old").refuses(&["old", "protocol"]);
     sandbox.run(&format!("compare -m m.gguf {QUICK}")).refuses(&["nothing to compare"]);
+}
+
+#[test]
+fn without_a_number_of_rounds_it_stops_at_the_first_narrow_verdict() {
+    let sandbox = Sandbox::with_model();
+    let deep = merged(config("llama"), json!({ "num_hidden_layers": 24 }));
+    sandbox.synth_from(&deep, "Q8_0", "deep.gguf");
+    let ran = sandbox.run("compare -m m.gguf,deep.gguf -t 1 -p 0 -n 8 -o json").exits(0);
+    assert_eq!(ran.column("verdict"), ["slower"]);
+
+    let record = Record::read(&sandbox.files("results")[0]).unwrap();
+    let rules = record.comparison.as_ref().unwrap().rules[0];
+    let rounds = record.rows[1].passes.len();
+    assert!(rules.stops_early && ran.column("rounds") == [rounds]);
+    for earlier in 1..rounds {
+        let cut = |row: &Row| Row { passes: row.passes[..earlier].to_vec(), ..row.clone() };
+        let rules = Rules { last_round: None, ..rules };
+        let ratio = rules.ratio(&cut(&record.rows[1]), &cut(&record.rows[0])).unwrap();
+        let is_narrow = ratio.interval.is_some_and(|(low, high)| high / low <= 1.1);
+        let has_verdict = ratio.verdict(rules.margin) != Verdict::Inconclusive;
+        assert!(!(is_narrow && has_verdict), "it went on after round {earlier} of {rounds}");
+    }
+}
+
+#[test]
+fn a_spent_budget_still_allows_five_rounds() {
+    let sandbox = Sandbox::with_model();
+    // Without a margin, two equal sides never get the verdict `same`.
+    let flags = "-t 1,1 -p 0 -n 8 --budget 0 --margin 0% -o json";
+    let ran = sandbox.run(&format!("compare -m m.gguf {flags}")).exits(0);
+    let rules = Record::read(&sandbox.files("results")[0]).unwrap().comparison.unwrap().rules[0];
+    // Only a false alarm, which has a chance below 1 in 300, could end it sooner.
+    if ran.column("verdict") == ["inconclusive"] {
+        assert_eq!((ran.column("rounds"), rules.last_round), (vec![json!(5)], Some(5)));
+    } else {
+        assert!(ran.json()[0]["rounds"].as_u64() <= Some(5));
+    }
+}
+
+/// A stand-in for another build, whose every turn reports a hundred times its real time.
+#[cfg(unix)]
+#[test]
+fn a_gate_against_an_old_binary_fails_only_if_this_one_is_slower() {
+    use std::os::unix::fs::PermissionsExt;
+    let sandbox = Sandbox::with_model();
+    let slowed = r#"while read -r line; do printf '%s\n' "$line" | sed 's/\(\["decode",[0-9]*,[0-9]*\)/\100/'; done"#;
+    let binary = env!("CARGO_BIN_EXE_llm-dyno");
+    sandbox.write("slow", format!("#!/bin/sh\n{binary} worker | {slowed}\n"));
+    std::fs::set_permissions(sandbox.path("slow"), PermissionsExt::from_mode(0o755)).unwrap();
+    let gate = "compare -m m.gguf -t 1 -p 0 -n 8 -r 6 --fail-if-slower 3% -o json";
+
+    let upgrade = sandbox.run(&format!("{gate} --baseline-binary slow --results first")).exits(0);
+    assert_eq!(upgrade.column("verdict"), ["faster"]);
+    let rows = Record::read(&sandbox.files("first")[0]).unwrap().rows;
+    assert!(rows[0].build.is_some() && rows[1].build.is_none());
+    assert_eq!(
+        sandbox.run(&format!("{gate} --with-binary slow")).exits(1).column("verdict"),
+        ["slower"]
+    );
+    sandbox
+        .run(&format!("{gate} --with-binary slow --baseline-binary slow"))
+        .refuses(&["--with-binary"]);
+}
+
+#[test]
+fn quality_gives_both_engines_the_bos_token() {
+    use candle_core::quantized::gguf_file::Value as Key;
+    let sandbox = Sandbox::new();
+    sandbox.synth("mistral", "F32", "plain.gguf");
+    let quality = |engines: &str| {
+        let flags = format!("-e {engines} --quality -c 16 --chunks 4");
+        sandbox.run(&format!("compare -m m.gguf {QUICK} {flags}")).exits(0).json()[0].take()
+    };
+    let mut perplexities = Vec::new();
+    for wants_bos in [false, true] {
+        edit_gguf(&sandbox, &[("tokenizer.ggml.add_bos_token", Key::Bool(wants_bos))], &[]);
+        for found in [quality("llama,candle"), quality("candle,llama")] {
+            assert!(found["kl_divergence"].as_f64().unwrap() < 1e-5, "{found}");
+            perplexities.push(found["perplexity"].as_f64().unwrap());
+        }
+    }
+    // The token does change the predictions.
+    assert!((perplexities[0] / perplexities[2] - 1.0).abs() > 1e-3, "{perplexities:?}");
 }
 
 #[test]

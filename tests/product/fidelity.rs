@@ -17,7 +17,7 @@ const BENCH: &str = "-p 4 -n 0 -r 1 -t 1";
 const GGUF_FAMILIES: [&str; 4] = ["llama", "qwen2", "qwen3", "phi3"];
 
 /// Copies `plain.gguf` to `m.gguf`, with these keys set and these vectors added.
-fn edit_gguf(sandbox: &Sandbox, keys: &[(&str, Key)], vectors: &[(&str, Vec<f32>)]) {
+pub fn edit_gguf(sandbox: &Sandbox, keys: &[(&str, Key)], vectors: &[(&str, Vec<f32>)]) {
     let mut file = File::open(sandbox.path("plain.gguf")).unwrap();
     let content = Content::read(&mut file).unwrap();
     let mut metadata = BTreeMap::from_iter(content.metadata.iter().map(|(k, v)| (k.as_str(), v)));

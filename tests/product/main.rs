@@ -9,6 +9,8 @@ mod caches;
 mod compare;
 mod conversion;
 mod crafted;
+#[cfg(target_os = "linux")]
+mod crashes;
 mod cuts;
 mod damage;
 mod fidelity;
@@ -26,14 +28,20 @@ mod multimodal;
 #[cfg(target_os = "linux")]
 mod nvidia;
 mod ollama;
+#[cfg(target_os = "linux")]
+mod processes;
 mod profile;
 mod ranking;
 mod results;
 mod rpc;
 mod run;
+#[cfg(target_os = "linux")]
+mod saving;
 mod speculation;
 mod stand_in;
 mod support;
+#[cfg(target_os = "linux")]
+mod survival;
 mod sweeps;
 mod telemetry;
 mod tiny;

@@ -130,14 +130,64 @@ fn a_killed_node_costs_its_rows() {
     assert!(errors[2].as_str().unwrap().contains("RPC server"), "{errors:?}");
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_node_that_falls_silent_costs_the_rows_that_are_left() {
+    let (sandbox, [_first, second], flags) = two_nodes();
+    let mut command = sandbox.command(&format!(
+        "bench {flags} -ngl 99,3 -p 0 -n 4 -d 0,100,200 -r 1 --delay 1 --progress -o json"
+    ));
+    let mut sweep = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(sweep.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    crate::processes::signal("STOP", second.process.id());
+    crate::processes::wait_until("the sweep ends", || sweep.try_wait().unwrap());
+
+    let errors = Ran::from(sweep.wait_with_output().unwrap()).exits(1).column("error");
+    assert_eq!((errors.len(), &errors[0]), (6, &Value::Null));
+    for error in &errors[2..] {
+        let error = error.as_str().unwrap();
+        assert!(error.contains("no progress") && error.contains("(node-1, node-2)"), "{error}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_server_that_never_answers_costs_its_rows_before_any_are_loaded() {
+    let sandbox = Sandbox::with_model();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    let mut command =
+        sandbox.command(&format!("bench -m m.gguf -t 1 -p 1-20 -n 0 --rpc {address}"));
+    let mut sweep = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    crate::processes::wait_until("the sweep ends", || sweep.try_wait().unwrap());
+    let ran = Ran::from(sweep.wait_with_output().unwrap()).exits(1);
+    assert_eq!(ran.stderr.matches("an RPC server (node-1) is not answering").count(), 20);
+}
+
 #[test]
 fn the_gpu_check_runs_on_a_node_and_skips_what_it_cannot_read() {
     let sandbox = Sandbox::new();
     let node = Node::start(&sandbox);
     let ran =
         sandbox.run(&format!("gpu-check --rpc {} --layers 1 --pairs 1 -o json", node.address));
-    assert_eq!(ran.column("status")[..3], ["ok", "skipped", "skipped"], "{ran:?}");
-    assert!(ran.column("evidence").pop().unwrap().as_str().unwrap().contains("decode rate"));
+    let (mut statuses, mut evidence) = (ran.column("status"), ran.column("evidence"));
+    let (fill_status, fill_evidence) = (statuses.pop().unwrap(), evidence.pop().unwrap());
+    let for_each_row = ["ok", "skipped", "skipped"];
+    assert_eq!(statuses, [&for_each_row[..], &for_each_row, &["skipped"; 2]].concat(), "{ran:?}");
+    assert_eq!(evidence[0], "2 of 2 layers are on the device");
+
+    // One pair is too few for the fills to agree every time, but the verdict must follow the figures.
+    let rates = regex::regex!(r"^prefill rate (\d+\.\d{3}), decode rate (\d+\.\d{3})$");
+    let (_, rates) = rates.captures(fill_evidence.as_str().unwrap()).unwrap().extract::<2>();
+    let gap = rates
+        .map(|rate| (rate.parse::<f64>().unwrap() - 1.0).abs())
+        .into_iter()
+        .fold(0.0, f64::max);
+    match fill_status.as_str().unwrap() {
+        "ok" => assert!(gap < 0.0206 && ran.code == Some(0), "{ran:?}"),
+        "failed" => assert!(gap > 0.0194 && ran.code == Some(1), "{ran:?}"),
+        other => panic!("the fills were not compared: {other}"),
+    }
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Killing workers and their parent in the middle of a sweep.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
-use llm_dyno::record::{Record, Status};
+use llm_dyno::record::Status;
 
+use crate::processes::{signal, state_and_parent, stored_record, wait_until, workers_of};
 use crate::support::{Ran, Sandbox};
 
 /// Three rows, with a pause in each to be caught in.
@@ -20,43 +21,11 @@ fn start(sandbox: &Sandbox) -> Child {
     parent
 }
 
-fn state_and_parent(process: &str) -> Option<(String, u32)> {
-    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
-    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()?.to_owned(), fields.next()?.parse().ok()?))
-}
-
-fn worker_of(parent: &Child) -> String {
-    let mut processes = std::fs::read_dir("/proc")
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    processes
-        .find(|process| state_and_parent(process).is_some_and(|(_, of)| of == parent.id()))
-        .unwrap()
-}
-
-fn signal(name: &str, process: impl std::fmt::Display) {
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill -s {name} {process}")])
-            .status()
-            .unwrap()
-            .success()
-    );
-}
-
-fn stored(sandbox: &Sandbox) -> Record {
-    let [path] = &llm_dyno::internals::list_files(&sandbox.path("results")).unwrap()[..] else {
-        panic!("one record")
-    };
-    Record::read(path).unwrap()
-}
-
 #[test]
 fn a_killed_worker_costs_one_row() {
     let sandbox = Sandbox::with_model();
     let parent = start(&sandbox);
-    signal("KILL", worker_of(&parent));
+    signal("KILL", workers_of(&parent)[0]);
     let ran = Ran::from(parent.wait_with_output().unwrap()).exits(1);
     let failed: Vec<_> = ran.column("error").into_iter().filter(|error| !error.is_null()).collect();
     assert!(failed.len() == 1 && failed[0].as_str().unwrap().contains("SIGKILL"), "{failed:?}");
@@ -86,21 +55,19 @@ fn ctrl_c_prints_what_there_is_and_resume_does_the_rest() {
     let after = sandbox.run("bench --resume -o json").exits(0);
     assert_eq!(after.column("status"), ["ok"; 3]);
     assert_eq!(after.column("samples_ns")[0], before.column("samples_ns")[0]);
-    assert!(stored(&sandbox).is_finished());
+    assert!(stored_record(&sandbox).unwrap().is_finished());
 }
 
 #[test]
 fn a_killed_parent_takes_its_worker_along_and_loses_no_row() {
     let sandbox = Sandbox::with_model();
     let mut parent = start(&sandbox);
-    let worker = worker_of(&parent);
+    let worker = workers_of(&parent)[0];
     parent.kill().unwrap();
     parent.wait().unwrap();
-    let has_ended = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(20));
-        state_and_parent(&worker).is_none_or(|(state, _)| state == "Z")
-    };
-    assert!((0..3000).any(has_ended), "the worker lives on");
-    assert_eq!(stored(&sandbox).rows[0].status, Status::Ok);
+    wait_until("the worker ends", || {
+        state_and_parent(worker).is_none_or(|(state, _)| state == "Z").then_some(())
+    });
+    assert_eq!(stored_record(&sandbox).unwrap().rows[0].status, Status::Ok);
     assert_eq!(sandbox.run(&format!("{SWEEP} --resume")).exits(0).column("status"), ["ok"; 3]);
 }

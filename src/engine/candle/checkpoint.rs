@@ -5,6 +5,7 @@
 
 use serde_json::{Value, json};
 
+use super::attention_shape::AttentionShape;
 use crate::error::Result;
 use crate::model::Config;
 use crate::units::Tokens;
@@ -65,6 +66,20 @@ pub fn sliding_window(config: &Config) -> Option<Tokens> {
         return None;
     }
     config.size("sliding_window").ok().map(Tokens)
+}
+
+pub fn attention_shape(config: &Config) -> Result<AttentionShape> {
+    let mut full_layers = config.size("num_hidden_layers")?;
+    // Only candle's gemma3 gives its sliding-window layers a smaller cache.
+    if config.family() == "gemma3" {
+        full_layers /= config.period()?;
+    }
+    Ok(AttentionShape {
+        heads: config.size("num_attention_heads")?,
+        kv_heads: config.size("num_key_value_heads")?,
+        head_width: config.size("head_dim")?,
+        full_layers,
+    })
 }
 
 /// The config in the spelling that candle's structs want, with rotary tables for `capacity`.

@@ -43,6 +43,8 @@ pub struct Family {
     pub load: Load,
     /// Whether it takes prompts of several sequences at once.
     pub batches: bool,
+    /// Whether its cache cannot be copied, so that a depth is computed again before each pass.
+    pub refills_depth: bool,
     /// On the CPU.
     pub flash_attention: bool,
     /// On the CPU, single steps go to a cache of their own, which later prompts do not read. It is
@@ -62,6 +64,7 @@ const fn family(name: &'static str, load: Load) -> Family {
         // The quantized output head rejects the strided rows that a batch of prompts leaves.
         batches: matches!(load, Load::Safetensors(_)),
         load,
+        refills_depth: false,
         flash_attention: false,
         step_cache: None,
         decodes_in_window: false,
@@ -119,6 +122,7 @@ pub static FAMILIES: [Family; 10] = [
     },
     Family {
         decodes_in_window: true,
+        refills_depth: true,
         ..family(
             "gemma3",
             Load::Safetensors(|config, weights| {
@@ -145,21 +149,25 @@ pub static FAMILIES: [Family; 10] = [
             }),
         )
     },
-    family(
-        "qwen2",
-        Load::Gguf(|content, file, device| {
-            use quantized_qwen2::ModelWeights as Model;
-            refilled(
-                Model::from_gguf(content, file, device)?,
-                Model::forward,
-                Model::clear_kv_cache,
-                None,
-            )
-        }),
-    ),
+    Family {
+        refills_depth: true,
+        ..family(
+            "qwen2",
+            Load::Gguf(|content, file, device| {
+                use quantized_qwen2::ModelWeights as Model;
+                refilled(
+                    Model::from_gguf(content, file, device)?,
+                    Model::forward,
+                    Model::clear_kv_cache,
+                    None,
+                )
+            }),
+        )
+    },
     Family {
         flash_attention: true,
         step_cache: Some(Tokens(4096)),
+        refills_depth: true,
         ..family(
             "qwen3",
             Load::Gguf(|mut content, file, device| {

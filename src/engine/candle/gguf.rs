@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use candle_core::quantized::gguf_file::{Content, Value};
 use candle_core::{Result, bail};
 
+use super::attention_shape::AttentionShape;
 use crate::units::Tokens;
 
 /// Keys that each of candle's models reads.
@@ -44,6 +45,7 @@ pub const HEAD: &str = "output.weight";
 pub struct Shape {
     pub layers: u32,
     pub vocabulary: u32,
+    pub attention: AttentionShape,
     /// llama.cpp ignores it in these architectures, and so does candle.
     pub window: Option<Tokens>,
 }
@@ -218,5 +220,11 @@ pub fn inspect(content: &Content, architecture: &str) -> Result<Shape> {
 
     let (vocabulary, _) = content.tensor_infos[EMBEDDING].shape.dims2()?;
     let window = keys.size("attention.sliding_window").ok().map(Tokens);
-    Ok(Shape { layers, vocabulary: vocabulary as u32, window })
+    let attention = AttentionShape {
+        heads: keys.size("attention.head_count")?,
+        kv_heads: keys.size("attention.head_count_kv")?,
+        head_width: keys.head_width()?,
+        full_layers: layers,
+    };
+    Ok(Shape { layers, vocabulary: vocabulary as u32, attention, window })
 }

@@ -2,6 +2,7 @@
 
 use candle_core::DType;
 
+use super::attention_shape::AttentionShape;
 use super::device::Target;
 use super::families::Family;
 use crate::error::{Error, Result};
@@ -15,6 +16,7 @@ pub struct Limits {
     pub number_type: (DType, CacheType),
     pub layers: u32,
     pub vocabulary: u32,
+    pub attention: AttentionShape,
     /// The sliding window that a checkpoint's attention must keep to.
     pub window: Option<Tokens>,
     /// A GGUF's sliding window, which llama.cpp ignores as well.

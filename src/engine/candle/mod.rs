@@ -1,11 +1,13 @@
 //! candle.
 
+mod attention_shape;
 mod checkpoint;
 mod device;
 mod error;
 mod families;
 mod gguf;
 mod limits;
+mod memory;
 mod observer;
 pub mod product;
 mod rope;
@@ -25,7 +27,7 @@ use crate::native::{allocations, system};
 use crate::record::{
     Effective, EngineBuild, EngineKind, Format, LoadSettings, Memory, Settings, Test,
 };
-use crate::units::Tokens;
+use crate::units::{Bytes, Tokens};
 use device::Target;
 use error::reason;
 use families::{FAMILIES, Family, Load, Network};
@@ -102,7 +104,7 @@ impl CandleLoader {
     /// Fails for a model that candle would compute differently from what its files describe.
     fn limits(&self, load: &LoadSettings) -> Result<Limits> {
         let family = self.family()?;
-        let plain_limits = |layers: u32, vocabulary: u32| -> Result<Limits> {
+        let plain_limits = |layers: u32, vocabulary: u32, attention| -> Result<Limits> {
             let target = Target::choose(load, layers + 1)?;
             Ok(Limits {
                 family,
@@ -110,6 +112,7 @@ impl CandleLoader {
                 number_type: target.number_type(family.runs_in_bf16),
                 layers,
                 vocabulary,
+                attention,
                 window: None,
                 ignored_window: None,
                 max_positions: None,
@@ -121,7 +124,11 @@ impl CandleLoader {
                 checkpoint::check(&config)?;
                 Ok(Limits {
                     window: checkpoint::sliding_window(&config),
-                    ..plain_limits(config.size("num_hidden_layers")?, config.size("vocab_size")?)?
+                    ..plain_limits(
+                        config.size("num_hidden_layers")?,
+                        config.size("vocab_size")?,
+                        checkpoint::attention_shape(&config)?,
+                    )?
                 })
             }
             Load::Gguf(_) => {
@@ -130,7 +137,7 @@ impl CandleLoader {
                 Ok(Limits {
                     ignored_window: shape.window,
                     max_positions: family.max_positions.or(trained_context),
-                    ..plain_limits(shape.layers, shape.vocabulary)?
+                    ..plain_limits(shape.layers, shape.vocabulary, shape.attention)?
                 })
             }
         }
@@ -216,6 +223,10 @@ impl Loader for CandleLoader {
         limits.refuse_past_window(test.n_depth, chunk)?;
         limits.refuse_past_window(test.n_depth + test.n_prompt, chunk.min(test.n_prompt))?;
         Ok(None)
+    }
+
+    fn least_memory(&mut self, settings: &Settings, test: Test) -> Result<Bytes> {
+        Ok(memory::least_for(&self.model.info.facts, self.limits(&settings.load)?, settings, test))
     }
 
     /// llama.cpp's, so that both engines get the same tokens, samplers and grammars.

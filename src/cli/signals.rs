@@ -1,0 +1,26 @@
+//! Ctrl-C and SIGTERM, which end a study with what it has measured.
+//!
+//! SIGHUP is left alone, since handling it would defeat `nohup`.
+
+use std::sync::OnceLock;
+
+use anyhow::Result;
+
+use super::outcome::Outcome;
+use crate::native::signals;
+use crate::worker::Interrupt;
+
+/// From the first call on, the signals raise this interrupt in place of ending the program.
+pub fn interrupt() -> Result<Interrupt> {
+    static INTERRUPT: OnceLock<Interrupt> = OnceLock::new();
+    if INTERRUPT.get().is_none() {
+        ctrlc::set_handler(|| INTERRUPT.wait().raise())?;
+        signals::treat_sigterm_as_ctrl_c();
+    }
+    Ok(INTERRUPT.get_or_init(Interrupt::default).clone())
+}
+
+/// A shell reports a program that a signal ended as 128 plus the signal's number, and so do we.
+pub fn outcome_of_interruption() -> Outcome {
+    if signals::has_received_sigterm() { Outcome::Terminated } else { Outcome::Interrupted }
+}
