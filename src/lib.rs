@@ -63,6 +63,12 @@ pub mod internals {
     pub use crate::report::tune::{json as tune_json, text as tune_text};
     pub use crate::telemetry::ceiling::beyond_caches;
     pub use crate::telemetry::sampler::{Clock, Sampler, Subject};
+
+    /// What the commands print their results with.
+    pub mod outputs {
+        pub use crate::formats::{llama_bench, traces};
+        pub use crate::report::{bench, compare, machine, memory, notes, profile, run, tune};
+    }
 }
 
 #[cfg(doctest)]

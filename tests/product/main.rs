@@ -37,6 +37,7 @@ mod rpc;
 mod run;
 #[cfg(target_os = "linux")]
 mod saving;
+mod snapshots;
 mod speculation;
 mod stand_in;
 mod support;
