@@ -3,12 +3,12 @@
 mod bench;
 mod compare;
 mod completions;
-#[cfg(test)]
-mod damage;
 mod devices;
 #[cfg(test)]
 mod examples;
 mod export;
+#[cfg(test)]
+mod fuzz;
 mod gpu_check;
 mod grid;
 mod lists;

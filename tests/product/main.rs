@@ -12,8 +12,8 @@ mod crafted;
 #[cfg(target_os = "linux")]
 mod crashes;
 mod cuts;
-mod damage;
 mod fidelity;
+mod fuzz;
 #[path = "../../src/fuzzer.rs"]
 mod fuzzer;
 mod gate;

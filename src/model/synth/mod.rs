@@ -2,7 +2,7 @@
 
 pub(super) mod cut;
 #[cfg(test)]
-mod damage;
+mod fuzz;
 mod tokenizer;
 mod weights;
 
