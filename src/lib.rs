@@ -31,6 +31,7 @@ mod report;
 mod scheduler;
 pub mod stats;
 pub mod study;
+mod system;
 pub mod telemetry;
 pub mod units;
 pub mod worker;

@@ -7,8 +7,9 @@ use super::models::{Force, ModelFlags};
 use super::output::{Style, say};
 use crate::files;
 use crate::model::{self, Quant, QuantizeOptions, Recipe};
-use crate::record::{EngineKind, default_threads};
+use crate::record::EngineKind;
 use crate::report::notes;
+use crate::system::default_threads;
 
 /// Make a GGUF of another type, from a GGUF or safetensors
 #[derive(clap::Args)]

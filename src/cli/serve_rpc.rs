@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Outcome;
 use super::output::say;
 use crate::engine;
-use crate::record::default_threads;
+use crate::system::default_threads;
 
 /// Lend this machine's devices to `--rpc` on another
 #[derive(clap::Args)]

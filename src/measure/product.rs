@@ -9,7 +9,8 @@ use crate::engine::CandleProducts;
 use crate::error::{Error, Result};
 use crate::native::product::Products;
 use crate::native::tensor::{TensorInfo, TensorType};
-use crate::record::{EngineKind, default_threads};
+use crate::record::EngineKind;
+use crate::system::default_threads;
 use crate::units::{Bytes, Tokens};
 
 /// Small products are run several at a time, as in a graph, up to these bytes of weights.

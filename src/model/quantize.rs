@@ -11,7 +11,8 @@ use crate::native::gguf::Header;
 use crate::native::quantizer::{self, ModelShape};
 use crate::native::tensor::TensorType;
 use crate::progress::Progress;
-use crate::record::{Format, default_threads};
+use crate::record::Format;
+use crate::system::default_threads;
 use crate::units::Bytes;
 
 /// How to quantize. A [`Quant`] converts into the usual one.

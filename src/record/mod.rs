@@ -3,7 +3,6 @@
 mod breakdown;
 mod choices;
 mod comparison;
-mod cores;
 mod engine_kind;
 mod facts;
 mod machine;
@@ -27,11 +26,7 @@ use serde::{Deserialize, Serialize};
 pub use breakdown::{Breakdown, Total};
 pub use choices::*;
 pub use comparison::*;
-#[cfg(target_os = "linux")]
-pub(crate) use cores::allowed_cpus;
-pub use cores::default_threads;
 pub use facts::*;
-pub(crate) use machine::HostMemory;
 pub use machine::Machine;
 pub use profile::*;
 pub(crate) use redact::Redactor;
@@ -43,6 +38,7 @@ pub use store::RecordFile;
 pub use telemetry::*;
 pub use tuning::*;
 
+pub use crate::system::default_threads;
 use crate::units::{Bytes, Nanos, Tokens};
 
 const FORMAT: &str = "llm-dyno-record";

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::{ModelInfo, Settings};
+use crate::system::Identity;
 
 /// Flags whose value is left out, as they are spelled after `llm-dyno` has normalized them.
 const PRIVATE_FLAGS: [&str; 4] = ["--hf-token", "--rpc", "--prompt", "--system"];
@@ -26,25 +27,11 @@ const MOST_ORIGINALS: usize = 256;
 
 impl Redactor {
     pub fn for_this_machine() -> &'static Self {
-        static THIS: LazyLock<Redactor> = LazyLock::new(Redactor::detect);
+        static THIS: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(Identity::detect()));
         &THIS
     }
 
-    fn detect() -> Self {
-        let home = dirs::home_dir();
-        let variables = ["USER", "USERNAME", "LOGNAME", "SUDO_USER"];
-        let mut users: Vec<String> =
-            variables.iter().filter_map(|name| std::env::var(name).ok()).collect();
-        users.extend(home.as_deref().and_then(|home| Some(home.file_name()?.to_str()?.to_owned())));
-        let home = home.filter(|home| home.parent().is_some());
-        Self::new(
-            home.map(|home| home.to_string_lossy().into_owned()),
-            &users,
-            sysinfo::System::host_name(),
-        )
-    }
-
-    fn new(home: Option<String>, users: &[String], host: Option<String>) -> Self {
+    fn new(Identity { home, user_names: users, host_name: host }: Identity) -> Self {
         let hosts =
             host.iter().flat_map(|host| [host.as_str(), host.split('.').next().unwrap_or(host)]);
         let names = hosts
@@ -170,7 +157,11 @@ mod tests {
     use super::*;
 
     fn redactor() -> Redactor {
-        Redactor::new(Some("/home/ada".into()), &["ada".into()], Some("rig.lan".into()))
+        Redactor::new(Identity {
+            home: Some("/home/ada".into()),
+            user_names: vec!["ada".into()],
+            host_name: Some("rig.lan".into()),
+        })
     }
 
     #[test]

@@ -119,7 +119,7 @@ impl Settings {
     pub fn new(engine: EngineKind) -> Self {
         Self {
             engine,
-            n_threads: super::default_threads(),
+            n_threads: crate::system::default_threads(),
             n_batch: Tokens(2048),
             n_ubatch: Tokens(512),
             n_parallel: 1,

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::record::{Activity, Effective, HostMemory, Record, TelemetryFacts};
+use crate::record::{Activity, Effective, Record, TelemetryFacts};
+use crate::system::HostMemory;
 use crate::telemetry::{Clock, Sampler, Subject};
 use crate::units::Nanos;
 

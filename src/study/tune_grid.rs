@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use crate::engine::{self, Features};
-use crate::record::{LoadSettings, Machine, Settings, Switch, default_threads};
+use crate::record::{LoadSettings, Machine, Settings, Switch};
+use crate::system::default_threads;
 use crate::units::Tokens;
 
 const BATCH_SIZES: [u32; 5] = [128, 256, 512, 1024, 2048];

@@ -6,7 +6,8 @@ use std::time::Instant;
 use memmap2::MmapMut;
 
 use crate::native::{peak, system};
-use crate::record::{CPU, Ceiling, HostMemory};
+use crate::record::{CPU, Ceiling};
+use crate::system::HostMemory;
 use crate::units::Bytes;
 
 /// The buffer is this many times the largest cache, within these bounds.
@@ -79,7 +80,7 @@ impl CpuProbe {
             Some(beyond_caches()).filter(|size| size.0 <= HostMemory::read().available.0 / 2)?;
         let mut memory = system::scratch_memory(size, None).ok()?;
         // Untouched pages would all be one page of zeros, and one thread's all on one socket.
-        let share = memory.len().div_ceil(crate::record::default_threads() as usize);
+        let share = memory.len().div_ceil(crate::system::default_threads() as usize);
         std::thread::scope(|scope| {
             memory.chunks_mut(share).for_each(|part| drop(scope.spawn(|| part.fill(1))))
         });

@@ -8,7 +8,8 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::native::context::{Context, Entry, StatePart};
 use crate::native::{system, threads};
-use crate::record::{Effective, HostMemory, Memory, Settings, Switch};
+use crate::record::{Effective, Memory, Settings, Switch};
+use crate::system::HostMemory;
 use crate::units::{Bytes, Tokens};
 
 pub struct Llama {

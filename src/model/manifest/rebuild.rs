@@ -11,7 +11,7 @@ use crate::files::{self, Workshop};
 use crate::model::output::tool_version;
 use crate::model::{ModelFiles, Recipe};
 use crate::progress::Progress;
-use crate::record::default_threads;
+use crate::system::default_threads;
 
 /// Checks the recorded source, quantizes it again, and compares the result with the manifest.
 pub fn rebuild(listing: &Listing, progress: Progress) -> Result<Vec<Finding>> {

@@ -31,7 +31,7 @@ mod system {
     impl CpuTime {
         pub fn new() -> Self {
             let allowed =
-                crate::record::allowed_cpus().into_iter().flatten().map(|cpu| format!("cpu{cpu}"));
+                crate::system::allowed_cpus().into_iter().flatten().map(|cpu| format!("cpu{cpu}"));
             Self {
                 allowed: allowed.collect(),
                 busy: Counter::default(),

@@ -3,7 +3,8 @@
 use sysinfo::System;
 
 use super::{Counter, Gaps, Sensor, Subject};
-use crate::record::{HostMemory, Reading};
+use crate::record::Reading;
+use crate::system::HostMemory;
 use crate::units::Bytes;
 
 #[derive(Default)]
