@@ -1,8 +1,11 @@
 //! A benchmark for local LLM engines: prefill, decode and KV cache memory on llama.cpp and candle.
 //!
-//! A [`Store`] gets a [`Model`], a [`Rig`] times it, and a [`study::Sweep`] runs a whole grid
-//! into a [`record::Record`]. The other [`study`] types do what the commands of their names do, and
-//! [`telemetry::warnings`] gives the reasons to doubt a row.
+//! A [`Store`] finds or downloads a [`Model`]. A [`Rig`] is an engine with that model loaded, and
+//! times one [`Test`] at a time.
+//!
+//! The [`study`] module has a type for each measuring command. For example, [`study::Sweep`] does
+//! what `bench` does. Each returns a [`record::Record`] with the raw samples, and
+//! [`telemetry::warnings`] lists the reasons why a result in it may be unreliable.
 //!
 //! ```no_run
 //! use llm_dyno::{EngineKind, Rig, Settings, Store, Test};
@@ -43,7 +46,7 @@ pub use native::allocations::CountingAllocator;
 pub use progress::Progress;
 pub use record::{EngineKind, Settings, Test};
 
-/// What this package's own tests and benches reach for. Any release may change it.
+/// Private items that this package's own tests and benches need. Any release may change them.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::engine::fake::{Fake, Fault};
@@ -65,13 +68,14 @@ pub mod internals {
     pub use crate::telemetry::ceiling::beyond_caches;
     pub use crate::telemetry::sampler::{Clock, Sampler, Subject};
 
-    /// What the commands print their results with.
+    /// The modules that format the commands' results, for the snapshot tests.
     pub mod outputs {
         pub use crate::formats::{llama_bench, traces};
         pub use crate::report::{bench, compare, machine, memory, notes, profile, run, tune};
     }
 }
 
+// This makes `cargo test` compile the examples in docs/library.md.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 struct ManualExamples;

@@ -1,4 +1,4 @@
-//! Quantities as types, each with one formatter.
+//! A type for each kind of quantity, so that units cannot be mixed up and always print the same way.
 
 use std::fmt;
 use std::iter::Sum;
@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// Declares a wrapper around an unsigned integer, which is stored as the bare number. Its arithmetic
+/// saturates, so that absurd numbers in a file cannot cause an overflow.
 macro_rules! count {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
@@ -18,7 +20,7 @@ macro_rules! count {
         pub struct $name(pub $inner);
 
         impl $name {
-            /// None at all.
+            /// The quantity zero.
             pub const ZERO: Self = Self(0);
         }
 
@@ -35,7 +37,7 @@ macro_rules! count {
             }
         }
 
-        /// Stops at zero.
+        /// The result is zero where it would be negative.
         impl Sub for $name {
             type Output = Self;
             fn sub(self, other: Self) -> Self {
@@ -60,12 +62,12 @@ count!(
     Bytes(u64)
 );
 count!(
-    /// A span of time as records store it.
+    /// A duration in nanoseconds, which is how records store times.
     Nanos(u64)
 );
 
 impl Tokens {
-    /// As a length or an index.
+    /// Returns the number as a `usize`, for use as a length or an index.
     pub fn count(self) -> usize {
         self.0 as usize
     }
@@ -78,6 +80,7 @@ impl fmt::Display for Tokens {
 }
 
 impl Bytes {
+    // These are the bytes in a MiB and in a GiB, as floats to divide by.
     pub(crate) const MIB: f64 = (1 << 20) as f64;
     pub(crate) const GIB: f64 = (1 << 30) as f64;
 }
@@ -98,17 +101,17 @@ impl FromStr for Bytes {
 }
 
 impl Nanos {
-    /// Of whole milliseconds.
+    /// Makes a duration from whole milliseconds.
     pub const fn from_millis(millis: u64) -> Self {
         Self(millis * 1_000_000)
     }
 
-    /// With their fraction.
+    /// Returns the duration in milliseconds, without rounding.
     pub fn millis(self) -> f64 {
         self.0 as f64 / 1e6
     }
 
-    /// With their fraction.
+    /// Returns the duration in seconds, without rounding.
     pub fn seconds(self) -> f64 {
         self.0 as f64 / 1e9
     }
@@ -127,7 +130,8 @@ impl From<Duration> for Nanos {
 pub struct Rate(pub f64);
 
 impl Rate {
-    /// The total rate of `streams` sequences that each took in `tokens` during `time`.
+    /// Returns the total rate of `streams` parallel sequences, each of which processed `tokens`
+    /// in `time`.
     pub fn of(tokens: Tokens, streams: u32, time: Nanos) -> Self {
         Self(f64::from(tokens.0) * f64::from(streams) / time.seconds())
     }
@@ -172,7 +176,7 @@ impl Sha256 {
         Self(<sha2::Sha256 as sha2::Digest>::digest(bytes).into())
     }
 
-    /// Enough digits to tell files apart in a name or a table.
+    /// Returns the first 12 hex digits, which are enough to tell files apart in a name or a table.
     pub fn short(&self) -> String {
         hex::encode(&self.0[..6])
     }
