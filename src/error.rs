@@ -4,38 +4,41 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// With this library's error unless another is named.
+/// A `Result` whose error type is [`Error`] unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something could not be done. Each message names its cause, and can be shown as it is.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The system refused an action on a file or a folder.
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
-    /// A file does not hold what it was given as.
+    /// A file could be read, but its content is invalid or of the wrong kind.
     #[error("{}: {problem}", path.display())]
     BadFile { path: PathBuf, problem: String },
-    /// The hub answered, and the answer was no.
+    /// The Hugging Face hub was reached, but it did not give what was asked for.
     #[error("{what}: {problem}")]
     Hub { what: String, problem: String },
+    /// The Hugging Face hub could not be reached.
     #[error("{what}: cannot reach the hub: {cause}")]
     HubUnreachable { what: String, cause: String },
-    /// The request makes no sense, or is past a limit.
+    /// The flags or arguments are invalid, contradict each other, or exceed a limit.
     #[error("{0}")]
     Usage(String),
     /// The engine has no way to do what was asked.
     #[error("{0}")]
     Unsupported(String),
-    /// The engine tried and failed. The text is its own reason.
+    /// The engine tried and failed. The text is the reason that the engine gave.
     #[error("{0}")]
     Engine(String),
     /// The engine reported success, but its work did not pass a check.
     #[error("check failed: {0}")]
     Check(String),
-    /// A worker made no progress for longer than its work can explain, and was ended.
+    /// A worker process made no progress for longer than its work could explain, and was killed.
     #[error("{0}")]
     Stalled(String),
+    /// The command was told to stop, for example by Ctrl-C.
     #[error("interrupted")]
     Interrupted,
 }
@@ -46,14 +49,9 @@ impl Error {
     }
 }
 
-/// Fails with the first of these problems that is found.
-pub(crate) fn refuse_first<const N: usize>(problems: [(bool, &str); N]) -> Result<()> {
-    let found = problems.into_iter().find(|(is_found, _)| *is_found);
-    found.map_or(Ok(()), |(_, problem)| Err(Error::Usage(problem.into())))
-}
-
-/// Names the file and the action behind an I/O error.
+/// Adds the action and the path to an I/O error.
 pub(crate) trait IoContext<T> {
+    /// `.cannot("read", path)` gives the message `cannot read PATH: CAUSE`.
     fn cannot(self, action: &'static str, path: &Path) -> Result<T>;
 }
 

@@ -1,9 +1,11 @@
-//! The enums that have one spelling in flags, records and tables.
+//! The enums whose values are spelled the same way in flags, records and tables.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// Declares an enum whose variants are written `Variant = "spelling"`. That one spelling is used
+/// by serde, `Display` and `FromStr`.
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $text:literal),+ $(,)? }) => {
         $(#[$doc])*
@@ -14,7 +16,7 @@ macro_rules! choice {
         }
 
         impl $name {
-            /// In the order of their declaration.
+            /// Every variant, in the order of their declaration.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
         }
 
@@ -42,7 +44,7 @@ choice!(
     EngineKind { Llama = "llama", Candle = "candle" }
 );
 choice!(
-    /// How weights are stored.
+    /// The file format of a model's weights.
     Format { Gguf = "gguf", Safetensors = "safetensors" }
 );
 choice!(
@@ -50,15 +52,29 @@ choice!(
     Outcome { Ok = "ok", Failed = "failed", Skipped = "skipped" }
 );
 choice!(
-    /// What guesses tokens ahead.
-    Speculation { None = "none", Ngram = "ngram", Draft = "draft", Mtp = "mtp" }
+    /// Where speculative decoding gets its draft tokens from.
+    Speculation {
+        /// Plain decoding, without drafts.
+        None = "none",
+        /// The draft is what followed the latest tokens when they occurred earlier in the text.
+        Ngram = "ngram",
+        /// A second, smaller model writes the draft.
+        Draft = "draft",
+        /// The model's own multi-token prediction (MTP) heads write the draft.
+        Mtp = "mtp",
+    }
 );
 choice!(
     /// Why a reply ended.
-    FinishReason { Stop = "stop", Length = "length" }
+    FinishReason {
+        /// The model ended its text.
+        Stop = "stop",
+        /// The reply reached the limit on its tokens.
+        Length = "length",
+    }
 );
 choice!(
-    /// The part of a model that a kernel works for.
+    /// The part of a model that a kernel belongs to.
     Role {
         Embedding = "embedding",
         Attention = "attention",
@@ -66,30 +82,39 @@ choice!(
         Experts = "experts",
         Recurrent = "recurrent",
         OutputHead = "output head",
-        /// The observer cannot tell.
+        /// The profiler cannot tell which part the kernel belongs to.
         Other = "other",
-        /// No kernel runs.
+        /// This marks time in which no kernel runs.
         Outside = "outside",
     }
 );
 choice!(
-    /// How kernels are timed.
-    Method { Ticks = "ticks", Spans = "spans", Synchronized = "synchronized", DeviceTimestamps = "cupti" }
+    /// How `profile` times the kernels.
+    Method {
+        /// One of llama.cpp's CPU threads reads the clock after each kernel.
+        Ticks = "ticks",
+        /// The times are those of the `tracing` spans in candle's models.
+        Spans = "spans",
+        /// The profiler waits for the device after each node of the graph.
+        Synchronized = "synchronized",
+        /// The times are the GPU's own, from CUPTI, which is CUDA's profiling interface.
+        DeviceTimestamps = "cupti",
+    }
 );
 choice!(
-    /// What kernels can be grouped by.
+    /// A property that `profile --by` can group kernels by.
     Facet { Op = "op", Type = "type", Name = "name", Shape = "shape", Layer = "layer", Role = "role", Device = "device" }
 );
 choice!(
-    /// A format that a record can be exported to.
+    /// Another tool's result format that `export` can write. docs/results.md describes each.
     Target { Registry = "registry", BenchmarkResult = "benchmark-result", ThreadArm = "thread-arm" }
 );
 choice!(
-    /// What limits a kernel.
+    /// What limits a kernel's speed: the memory's bandwidth, or the device's rate of arithmetic.
     Bound { Memory = "memory", Arithmetic = "arithmetic" }
 );
 choice!(
-    /// A setting that the engine can also decide.
+    /// A setting that is on, off, or left for the engine to decide.
     Switch { On = "on", Off = "off", Auto = "auto" }
 );
 choice!(
@@ -97,7 +122,7 @@ choice!(
     SplitMode { None = "none", Layer = "layer", Row = "row", Tensor = "tensor" }
 );
 choice!(
-    /// How llama.cpp's threads are spread over memory nodes.
+    /// How llama.cpp's threads are spread over NUMA nodes.
     Numa { Distribute = "distribute", Isolate = "isolate", Numactl = "numactl" }
 );
 choice!(
@@ -126,14 +151,15 @@ choice!(
     }
 );
 choice!(
-    /// How a cache is brought to a depth.
+    /// How the KV cache is filled up to a test's depth, before the timing starts.
     Fill {
+        /// Every token is run through the model.
         Computed = "computed",
-        /// A few computed rows, repeated.
+        /// Only a few tokens are run through the model, and their cache entries are repeated.
         Fast = "fast",
     }
 );
 choice!(
-    /// The tokens that are fed.
+    /// Whether a test feeds the model random tokens, or those of a built-in text.
     Input { Random = "random", Text = "text" }
 );

@@ -1,9 +1,10 @@
-//! What reading a record or preparing a model needs to know of an engine, without running it.
+//! The facts about each engine that are needed without running it, to read a record or to prepare
+//! a model.
 
 use super::choices::{CacheType, EngineKind, Format};
 
 impl EngineKind {
-    /// The engine that runs a model of this format when none is named.
+    /// Returns the engine that runs a model of this format if the user names none.
     pub(crate) fn usual_for(format: Format) -> Self {
         match format {
             Format::Gguf => Self::Llama,
@@ -11,7 +12,7 @@ impl EngineKind {
         }
     }
 
-    /// Whether it loads weights of this format as they are. Others must be converted first.
+    /// Whether the engine loads weights of this format. If not, they must be converted first.
     pub(crate) fn reads(self, format: Format) -> bool {
         match self {
             Self::Llama => format == Format::Gguf,
@@ -19,7 +20,8 @@ impl EngineKind {
         }
     }
 
-    /// Whether it reads all weights into memory, and keeps them when it repacks them for the CPU.
+    /// Whether the engine reads all weights into memory, and keeps the originals after it has made
+    /// repacked copies of them for the CPU's kernels.
     pub(crate) fn holds_weights_beside_repacked(self) -> bool {
         match self {
             Self::Llama => false,
@@ -27,7 +29,7 @@ impl EngineKind {
         }
     }
 
-    /// The type of its KV cache when the settings name none.
+    /// Returns the type of the engine's KV cache if the settings name none.
     pub(crate) fn default_cache_type(self) -> CacheType {
         match self {
             Self::Llama => CacheType::F16,

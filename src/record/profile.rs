@@ -1,45 +1,71 @@
-//! Where a step's time went, as it was observed.
+//! What `profile` stores: the kernels of one step, and how long each one took.
+//!
+//! A step is one call of the engine, which processes a prompt or generates one token. Steps run in
+//! step groups. A group has the same number of observed steps, in which each kernel is timed, and
+//! of unobserved steps, which show the time without that overhead.
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Method, Phase, Role};
+use super::choices::{Method, Role};
+use super::sample::Phase;
 use crate::units::{Bytes, Nanos};
 
-/// One stretch of a step: a kernel, or time in which none ran.
+/// The raw times of one row's kernels. A [`Breakdown`](super::Breakdown) sums them up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Profile {
+    /// An index into the record's rows. That row has the settings and the telemetry, and for each
+    /// step group a pass with the time of its unobserved steps.
+    pub row: usize,
+    pub phase: Phase,
+    /// The number of observed steps in a step group. It has as many unobserved ones.
+    pub steps: u32,
+    /// The kernel list of one step.
+    pub listing: Listing,
+    /// The step groups. `bursts[g][k]` is the time that kernel `k` of the kernel list took in all
+    /// the observed steps of group `g` together.
+    pub bursts: Vec<Vec<Nanos>>,
+    /// The peak rates of each device for which they could be measured.
+    pub ceilings: Vec<Ceiling>,
+}
+
+/// A kernel list: all that happens in one step, in order, including the time between kernels.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Listing {
+    pub method: Method,
+    pub kernels: Vec<Kernel>,
+    /// The bytes of weights and caches that the whole step reads, if that is known.
+    pub bytes: Option<Bytes>,
+}
+
+/// One entry of a kernel list. It is a kernel, or else a gap in which no kernel ran.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Kernel {
-    /// By ggml's names. Fused operations are joined with `+`, and other time is in parentheses.
+    /// The operation, by ggml's name for it. Fused operations are joined with `+`, and the name of
+    /// a gap is in parentheses.
     pub op: String,
     pub role: Role,
-    /// Of its weights without their layer, or else of its result.
+    /// The name of the kernel's weight tensor without the layer number. A kernel without weights
+    /// has the name of its result.
     pub name: Option<String>,
-    /// Of the weights or the cache that it reads.
+    /// The tensor type of the weights or the cache that the kernel reads.
     #[serde(rename = "type")]
     pub stored_type: Option<String>,
-    /// Of those, or else of its result. The row length comes first.
+    /// The shape of the weights or the cache that the kernel reads, or else of its result. As in
+    /// ggml, the length of a row comes first.
     pub shape: Option<Vec<u64>>,
     pub layer: Option<u32>,
     pub device: Option<String>,
-    /// Absent where the observer cannot tell.
+    /// This is absent if the profiler cannot tell how much work the kernel does.
     pub work: Option<Work>,
 }
 
-/// What a kernel has to do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Work {
-    /// Of weights and caches. Activations are left out, since they come from the CPU's caches.
-    pub bytes: Bytes,
-    /// A multiplication and an addition count as two.
-    pub operations: u64,
-    /// Whether these are 8-bit products, as with quantized weights.
-    pub is_integer: bool,
-}
-
 impl Kernel {
+    // These are the values of `op` for the three kinds of gap.
     pub(crate) const BEFORE: &str = "(before the graph)";
     pub(crate) const BETWEEN: &str = "(between kernels)";
     pub(crate) const AFTER: &str = "(after the graph)";
@@ -57,52 +83,49 @@ impl Kernel {
         }
     }
 
+    /// Makes the entry for a gap, which is time outside any kernel.
     pub(crate) fn outside(op: &str) -> Self {
         Self::new(op, Role::Outside)
     }
 
-    /// A whole step of kernels that each have a start and an end of their own.
+    /// Adds a gap before each kernel and after the last. This is for the methods that time both the
+    /// start and the end of each kernel, so that the list still covers the whole step.
     pub(crate) fn with_gaps(kernels: impl IntoIterator<Item = Self>) -> Vec<Self> {
-        let gaps = std::iter::once(Self::BEFORE).chain(std::iter::repeat(Self::BETWEEN));
-        let pairs = gaps.zip(kernels).flat_map(|(gap, kernel)| [Self::outside(gap), kernel]);
-        pairs.chain([Self::outside(Self::AFTER)]).collect()
+        let mut list = Vec::new();
+        for kernel in kernels {
+            let gap = if list.is_empty() { Self::BEFORE } else { Self::BETWEEN };
+            list.push(Self::outside(gap));
+            list.push(kernel);
+        }
+        list.push(Self::outside(Self::AFTER));
+        list
     }
 }
 
-/// A step from its start to its end, with nothing left out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// How much a kernel has to read and to compute.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Listing {
-    pub method: Method,
-    pub kernels: Vec<Kernel>,
-    /// What the whole step reads of weights and caches, where that is known.
-    pub bytes: Option<Bytes>,
+pub struct Work {
+    /// The bytes that it reads of the weights, the KV cache and the recurrent state. Activations
+    /// are left out, since they come from the CPU's caches and not from main memory.
+    pub bytes: Bytes,
+    /// The number of arithmetic operations. A multiply-add counts as two.
+    pub operations: u64,
+    /// Whether the operations are on 8-bit integers, as in a matmul with quantized weights.
+    pub is_integer: bool,
 }
 
-/// What a device was measured to do at best, with a row's threads.
+/// The peak rates that were measured for a device. A CPU is measured with the row's thread count.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Ceiling {
     pub device: String,
+    /// The peak bandwidth of reading its memory, in 10^9 bytes a second.
     pub read_gb_per_s: f64,
-    /// In 10^9 operations a second.
+    /// The peak rate of f32 arithmetic, in 10^9 operations a second.
     pub float_gops: Option<f64>,
+    /// The peak rate of 8-bit integer arithmetic, in 10^9 operations a second.
     pub integer_gops: Option<f64>,
-    /// The largest cache of a CPU.
+    /// For a CPU, the size of its last-level caches.
     pub cache_bytes: Option<Bytes>,
-}
-
-/// The kernels' times as they were observed. A [`Breakdown`](super::Breakdown) sums them up.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Profile {
-    /// The row that holds its settings and telemetry, and a pass of unobserved steps for each burst.
-    pub row: usize,
-    pub phase: Phase,
-    /// Steps of each kind in a burst.
-    pub steps: u32,
-    pub listing: Listing,
-    /// For each burst, each kernel's time in all its observed steps.
-    pub bursts: Vec<Vec<Nanos>>,
-    pub ceilings: Vec<Ceiling>,
 }

@@ -1,114 +1,149 @@
-//! Keeps tokens, user names and host names out of records, so that they can be published.
+//! Keeps access tokens, user names and host names out of records, so that they can be published.
 
+use std::path::MAIN_SEPARATOR;
 use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::{Captures, Regex, regex};
 
-use super::{ModelInfo, Settings};
+use super::model::ModelInfo;
+use super::settings::Settings;
 use crate::system::Identity;
 
-/// Flags whose value is left out, as they are spelled after `llm-dyno` has normalized them.
+/// These flags are left out of a stored command, together with their values. The command line has
+/// already replaced their short forms with these long ones.
 const PRIVATE_FLAGS: [&str; 4] = ["--hf-token", "--rpc", "--prompt", "--system"];
 
+/// The most paths that [`Redactor::possible_originals`] returns. Without a limit, their number
+/// would grow exponentially with the number of placeholders.
+const MOST_ORIGINALS: usize = 256;
+
+/// Replaces the home folder with `~`, the user's name with `USER` and the host's name with `HOST`.
 pub struct Redactor {
     home: Option<String>,
     names: Vec<PrivateName>,
 }
 
+/// A name that must not be published.
 struct PrivateName {
     name: String,
-    /// Matches the name as a word, with the characters before and after it as groups 1 and 2.
-    as_word: Regex,
-    mask: &'static str,
+    /// Matches the name as a whole word. The characters before and after it are groups 1 and 2.
+    whole_word: Regex,
+    /// The text that replaces the name: `USER` or `HOST`.
+    placeholder: &'static str,
 }
 
-/// A name with many masks could stand for a great many originals, and only this many are tried.
-const MOST_ORIGINALS: usize = 256;
+impl PrivateName {
+    fn new(name: &str, placeholder: &'static str) -> Option<Self> {
+        if name.is_empty() {
+            return None;
+        }
+        // A word ends at anything but a letter or a digit. `\b` would miss `ada` in `ada_q4.gguf`.
+        let boundary = r"[^\p{L}\p{N}]";
+        let pattern = format!("(^|{boundary}){}($|{boundary})", regex::escape(name));
+        Some(Self { name: name.to_owned(), whole_word: Regex::new(&pattern).ok()?, placeholder })
+    }
+
+    fn replace_in(&self, text: &str) -> String {
+        let replacement =
+            |found: &Captures| format!("{}{}{}", &found[1], self.placeholder, &found[2]);
+        // In `/ada/ada/`, the first match uses up the slash that the second needs. Replacing twice
+        // finds both.
+        let once = self.whole_word.replace_all(text, replacement);
+        self.whole_word.replace_all(&once, replacement).into_owned()
+    }
+}
 
 impl Redactor {
     pub fn for_this_machine() -> &'static Self {
-        static THIS: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(Identity::detect()));
-        &THIS
+        static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(Identity::detect()));
+        &REDACTOR
     }
 
-    fn new(Identity { home, user_names: users, host_name: host }: Identity) -> Self {
-        let hosts =
-            host.iter().flat_map(|host| [host.as_str(), host.split('.').next().unwrap_or(host)]);
-        let names = hosts
-            .map(|host| (host, "HOST"))
-            .chain(users.iter().map(|user| (user.as_str(), "USER")))
-            .filter(|(name, _)| !name.is_empty())
-            .filter_map(|(name, mask)| {
-                let edge = r"[^\p{L}\p{N}]";
-                let word = format!("(^|{edge}){}($|{edge})", regex::escape(name));
-                Some(PrivateName { name: name.to_owned(), as_word: Regex::new(&word).ok()?, mask })
-            });
-        Self { home, names: names.collect() }
-    }
-
-    /// Shortens the home folder to `~`, and masks the names wherever else they stand as words.
-    pub fn path(&self, path: &str) -> String {
-        let mut path = path.to_owned();
-        if let Some(home) = &self.home {
-            let separator = std::path::MAIN_SEPARATOR;
-            if let Some(rest) = path.strip_prefix(&format!("{home}{separator}")) {
-                path = format!("~{separator}{rest}");
+    fn new(identity: Identity) -> Self {
+        let mut names = Vec::new();
+        if let Some(host_name) = &identity.host_name {
+            // The full name goes first, so that no domain is left behind the placeholder.
+            names.extend(PrivateName::new(host_name, "HOST"));
+            if let Some((without_domain, _)) = host_name.split_once('.') {
+                names.extend(PrivateName::new(without_domain, "HOST"));
             }
         }
-        for PrivateName { as_word, mask, .. } in &self.names {
-            // Twice, since two matches can share the character between them.
-            for _ in 0..2 {
-                let masked = |around: &Captures| format!("{}{mask}{}", &around[1], &around[2]);
-                path = as_word.replace_all(&path, masked).into_owned();
-            }
+        for user_name in &identity.user_names {
+            names.extend(PrivateName::new(user_name, "USER"));
+        }
+        Self { home: identity.home, names }
+    }
+
+    /// Shortens the home folder to `~`, and replaces the private names wherever else they stand as
+    /// whole words.
+    pub fn path(&self, path: &str) -> String {
+        let mut path = path.to_owned();
+        if let Some(home) = &self.home
+            && let Some(in_home) = path.strip_prefix(&format!("{home}{MAIN_SEPARATOR}"))
+        {
+            path = format!("~{MAIN_SEPARATOR}{in_home}");
+        }
+        for name in &self.names {
+            path = name.replace_in(&path);
         }
         path
     }
 
-    /// The paths that [`Self::path`] may have turned into `masked` on this machine, apart from its
-    /// `~`. The likeliest comes first, and `masked` itself last, since a path can really say `USER`.
-    pub fn possible_originals(&self, masked: &str) -> Vec<String> {
+    /// Lists the paths that [`Self::path`] could have turned into `redacted` on this machine, so
+    /// that the model of a stored record can be found again. The likeliest comes first. A leading
+    /// `~` is not expanded.
+    pub fn possible_originals(&self, redacted: &str) -> Vec<String> {
+        // These are the possible originals of `redacted[..done]`.
         let mut originals = vec![String::new()];
-        let mut copied_up_to = 0;
-        for mask in regex::regex!("USER|HOST").find_iter(masked) {
-            let mut choices = Vec::new();
-            for private in self.names.iter().filter(|private| private.mask == mask.as_str()) {
-                if !choices.contains(&private.name.as_str()) {
-                    choices.push(private.name.as_str());
-                }
-            }
-            choices.push(mask.as_str());
-
-            let between = &masked[copied_up_to..mask.start()];
+        let mut done = 0;
+        for placeholder in regex!("USER|HOST").find_iter(redacted) {
+            let unchanged = &redacted[done..placeholder.start()];
+            let names = self.names_behind(placeholder.as_str());
             let mut longer = Vec::new();
             for start in &originals {
-                longer.extend(choices.iter().map(|choice| format!("{start}{between}{choice}")));
+                for name in &names {
+                    longer.push(format!("{start}{unchanged}{name}"));
+                }
             }
             longer.truncate(MOST_ORIGINALS);
             originals = longer;
-            copied_up_to = mask.end();
+            done = placeholder.end();
         }
-        originals.into_iter().map(|start| start + &masked[copied_up_to..]).collect()
+        originals.into_iter().map(|start| start + &redacted[done..]).collect()
     }
 
-    /// Redacts the words that look like paths. A user called `llama` must not change `-e llama`.
+    /// Lists what a placeholder can stand for. The last entry is the placeholder itself, since a
+    /// path can really contain the word `USER`.
+    fn names_behind<'a>(&'a self, placeholder: &'a str) -> Vec<&'a str> {
+        let mut names = Vec::new();
+        for private in &self.names {
+            if private.placeholder == placeholder && !names.contains(&private.name.as_str()) {
+                names.push(private.name.as_str());
+            }
+        }
+        names.push(placeholder);
+        names
+    }
+
+    /// Redacts the words of a text that look like paths. Other words stay, so that for a user who
+    /// is called `llama`, the flag `-e llama` does not turn into `-e USER`.
     pub fn text(&self, text: &str) -> String {
         let words = text.split_inclusive(char::is_whitespace);
-        words.map(|word| self.argument(word)).collect()
+        words.map(|word| self.redact_if_path(word)).collect()
     }
 
-    fn argument(&self, argument: &str) -> String {
-        let is_path = argument.contains(['/', '\\']) || argument.contains(".gguf");
-        if is_path { self.path(argument) } else { argument.to_owned() }
+    fn redact_if_path(&self, word: &str) -> String {
+        let is_path = word.contains(['/', '\\']) || word.contains(".gguf");
+        if is_path { self.path(word) } else { word.to_owned() }
     }
 
-    /// The value of a result file's field, by llama-bench's name for it.
+    /// Redacts the value of a field in a result file. `key` is llama-bench's name for the field.
     pub fn setting(&self, key: &str, value: &str) -> String {
         match key {
             "model_filename" => self.path(value),
-            // RPC servers stand in these as HOST:PORT.
+            // These fields name RPC servers, in the form `host:port`.
             "gpu_info" | "devices" | "tensor_buft_overrides" => {
-                regex::regex!(r"[\w.-]+:\d{2,5}\b").replace_all(value, "node").into()
+                regex!(r"[\w.-]+:\d{2,5}\b").replace_all(value, "node").into()
             }
             _ => self.text(value),
         }
@@ -118,37 +153,57 @@ impl Redactor {
         ModelInfo { name: self.path(&model.name), ..model.clone() }
     }
 
-    /// The settings with a placeholder for each RPC server.
+    /// Returns the settings with a placeholder in place of each RPC server's address.
     pub fn settings(settings: &Settings) -> Settings {
-        let mut public = settings.clone();
-        let overrides = public.load.tensor_overrides.iter_mut().map(|(_, buffer_type)| buffer_type);
-        for text in public.load.rpc.iter_mut().chain(overrides) {
-            *text = Self::servers(text, &settings.load.rpc);
+        let addresses = &settings.load.rpc;
+        let mut redacted = settings.clone();
+        for address in &mut redacted.load.rpc {
+            *address = Self::servers(address, addresses);
         }
-        public
+        // The buffer type of an RPC server has its address in it, as in `RPC0[host:port]`.
+        for (_pattern, buffer_type) in &mut redacted.load.tensor_overrides {
+            *buffer_type = Self::servers(buffer_type, addresses);
+        }
+        redacted
     }
 
-    /// Numbers the RPC servers in place of naming them.
-    pub fn servers(text: &str, servers: &[String]) -> String {
-        servers.iter().zip(1..).fold(text.to_owned(), |text, (server, number): (_, u32)| {
-            text.replace(server, &format!("node-{number}"))
-        })
+    /// Replaces these addresses of RPC servers in `text` with `node-1`, `node-2` and so on.
+    pub fn servers(text: &str, addresses: &[String]) -> String {
+        let mut text = text.to_owned();
+        for (index, address) in addresses.iter().enumerate() {
+            text = text.replace(address, &format!("node-{}", index + 1));
+        }
+        text
     }
 
+    /// Removes the [`PRIVATE_FLAGS`] from a command line, and redacts the other arguments.
     pub fn command(&self, arguments: &[String]) -> Vec<String> {
-        let (mut kept, mut hidden) = (Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut rpc_addresses = Vec::new();
         let mut arguments = arguments.iter().map(String::as_str);
         while let Some(argument) = arguments.next() {
-            let (flag, value) = argument
-                .split_once('=')
-                .map_or((argument, None), |(flag, value)| (flag, Some(value)));
+            let (flag, attached_value) = match argument.split_once('=') {
+                Some((flag, value)) => (flag, Some(value)),
+                None => (argument, None),
+            };
             if !PRIVATE_FLAGS.contains(&flag) {
                 kept.push(argument);
-            } else if let (Some(servers), "--rpc") = (value.or_else(|| arguments.next()), flag) {
-                hidden.extend(servers.split(',').map(str::to_owned));
+                continue;
+            }
+            // Unless the value is attached with `=`, it is the next argument, which is dropped too.
+            let value = attached_value.or_else(|| arguments.next());
+            if flag == "--rpc"
+                && let Some(list) = value
+            {
+                rpc_addresses.extend(list.split(',').map(str::to_owned));
             }
         }
-        kept.into_iter().map(|argument| self.argument(&Self::servers(argument, &hidden))).collect()
+
+        let mut redacted = Vec::new();
+        for argument in kept {
+            redacted.push(self.redact_if_path(&Self::servers(argument, &rpc_addresses)));
+        }
+        redacted
     }
 }
 
@@ -160,25 +215,25 @@ mod tests {
         Redactor::new(Identity {
             home: Some("/home/ada".into()),
             user_names: vec!["ada".into()],
-            host_name: Some("rig.lan".into()),
+            host_name: Some("lab.lan".into()),
         })
     }
 
     #[test]
-    fn names_leave_paths_but_not_other_words() {
+    fn names_are_removed_from_paths_but_not_from_other_words() {
         assert_eq!(redactor().path("/home/ada/m.gguf"), "~/m.gguf");
         assert_eq!(
-            redactor().path("/mnt/rig/ada/ada/ada_q4.gguf"),
+            redactor().path("/mnt/lab/ada/ada/ada_q4.gguf"),
             "/mnt/HOST/USER/USER/USER_q4.gguf"
         );
         assert_eq!(redactor().path("/home/adam/adapter.gguf"), "/home/adam/adapter.gguf");
-        assert_eq!(redactor().text("the rig cannot read /home/ada/x"), "the rig cannot read ~/x");
+        assert_eq!(redactor().text("the lab cannot read /home/ada/x"), "the lab cannot read ~/x");
     }
 
     #[test]
-    fn a_masked_path_can_be_found_again() {
+    fn a_redacted_path_can_be_found_again() {
         for path in
-            ["/mnt/rig/ada/ada_q4.gguf", "/rig.lan/USER/ada.gguf", "/USERS/m.gguf", "m.gguf"]
+            ["/mnt/lab/ada/ada_q4.gguf", "/lab.lan/USER/ada.gguf", "/USERS/m.gguf", "m.gguf"]
         {
             let originals = redactor().possible_originals(&redactor().path(path));
             assert!(originals.contains(&path.to_owned()), "{path}: {originals:?}");
@@ -186,13 +241,13 @@ mod tests {
     }
 
     #[test]
-    fn servers_leave_every_argument() {
+    fn servers_are_removed_from_every_argument() {
         let given = ["--override-tensor", "exps=RPC0[box:1]", "--rpc", "box:1"];
         assert_eq!(redactor().command(&given.map(String::from)), [given[0], "exps=RPC0[node-1]"]);
     }
 
     #[test]
-    fn tokens_leave_commands() {
+    fn access_tokens_are_removed_from_commands() {
         let given = ["bench", "--hf-token", "hf_a", "--hf-token=hf_b", "-m", "/home/ada/m.gguf"];
         assert_eq!(redactor().command(&given.map(String::from)), ["bench", "-m", "~/m.gguf"]);
     }

@@ -1,22 +1,23 @@
-//! What `run` asks of a model.
+//! What `run` asks of a model: a prompt, how to sample the reply, and how to speculate.
 
 use serde::{Deserialize, Serialize};
 
-use super::{FinishReason, Speculation};
-use crate::error::{Result, refuse_first};
+use super::choices::{FinishReason, Speculation};
+use crate::error::{Error, Result};
 use crate::units::Tokens;
 
-/// Samplers apply in llama.cpp's order: top-k, top-p, min-p, temperature.
+/// How each token is sampled. The samplers apply in llama.cpp's order: top-k, top-p, min-p,
+/// temperature.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Samplers {
-    /// Zero is greedy.
+    /// At zero, sampling is greedy: the likeliest token is always taken.
     pub temperature: f32,
-    /// Zero is off.
+    /// Zero turns top-k off.
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
-    /// For every run. `None` gives the nth run the seed n.
+    /// The seed that every run uses. Without one, the nth run has the seed n.
     pub seed: Option<u32>,
 }
 
@@ -32,39 +33,45 @@ impl Samplers {
     }
 }
 
-/// How a prompt becomes the model's input.
+/// The chat template that turns a prompt into the model's input.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub enum Template {
+    /// The template that comes with the model.
     #[default]
     Own,
-    /// Jinja source.
+    /// A template that the user gave, as Jinja source.
     Given(String),
-    /// The prompt is the input.
+    /// No template is used, and the model gets the prompt as it is.
     None,
 }
 
-/// Records hold none of its texts, only the hash of what the model was fed.
+/// One request to a model. A record stores none of its texts, only their hashes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Request {
+    /// The user's message.
     pub prompt: String,
+    /// The system message.
     pub system: Option<String>,
     pub template: Template,
-    /// `None` leaves it to the template.
+    /// Whether the model should reason before it answers. `None` leaves that to the template.
     pub thinking: Option<bool>,
+    /// The most tokens to generate.
     pub max_tokens: Tokens,
     pub samplers: Samplers,
+    /// A schema that the reply is constrained to follow.
     pub json_schema: Option<serde_json::Value>,
-    /// The prompt's tokens that are in the cache before the clock starts; never its last.
+    /// How many of the prompt's tokens are put in the KV cache before the clock starts. The last
+    /// one never is, since computing it gives the logits for the first token of the reply.
     pub cached_prefix: Tokens,
 }
 
 impl Request {
-    /// Far beyond any context.
+    /// No model's context holds a prompt of this size, so a larger one must be a mistake.
     const MAX_PROMPT_BYTES: usize = 64 << 20;
 
-    /// Greedy, cold, and up to 128 tokens.
+    /// Makes a request for up to 128 tokens, with greedy sampling and nothing cached.
     pub fn new(prompt: impl Into<String>) -> Self {
         Self {
             prompt: prompt.into(),
@@ -79,35 +86,48 @@ impl Request {
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
-        let Samplers { temperature, top_p, min_p, .. } = self.samplers;
-        let is_chat = self.system.is_some() || self.thinking.is_some();
-        let problems = [
-            (self.prompt.trim().is_empty(), "the prompt is empty"),
-            (self.prompt.len() > Self::MAX_PROMPT_BYTES, "the prompt is over 64 MiB"),
-            (self.max_tokens == Tokens::ZERO, "-n must be at least 1"),
-            (!(0.0..=100.0).contains(&temperature), "the temperature must be from 0 to 100"),
-            (!(0.0..=1.0).contains(&top_p), "top-p must be from 0 to 1"),
-            (!(0.0..=1.0).contains(&min_p), "min-p must be from 0 to 1"),
-            (
-                is_chat && self.template == Template::None,
+        let refuse = |problem: &str| Err(Error::Usage(problem.to_owned()));
+        if self.prompt.trim().is_empty() {
+            return refuse("the prompt is empty");
+        }
+        if self.prompt.len() > Self::MAX_PROMPT_BYTES {
+            return refuse("the prompt is over 64 MiB");
+        }
+        if self.max_tokens == Tokens::ZERO {
+            return refuse("-n must be at least 1");
+        }
+        if !(0.0..=100.0).contains(&self.samplers.temperature) {
+            return refuse("the temperature must be from 0 to 100");
+        }
+        if !(0.0..=1.0).contains(&self.samplers.top_p) {
+            return refuse("top-p must be from 0 to 1");
+        }
+        if !(0.0..=1.0).contains(&self.samplers.min_p) {
+            return refuse("min-p must be from 0 to 1");
+        }
+        let needs_template = self.system.is_some() || self.thinking.is_some();
+        if needs_template && self.template == Template::None {
+            return refuse(
                 "a system message and thinking need a chat template, which --raw leaves out",
-            ),
-        ];
-        refuse_first(problems)
+            );
+        }
+        Ok(())
     }
 }
 
-/// What a run must show to count.
+/// The conditions that a run must meet to count in the statistics. A prompt suite can set them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Acceptance {
+    /// The fewest tokens that each reply may have.
     pub least_output: Option<Tokens>,
+    /// The way in which each reply must end.
     pub finish_reason: Option<FinishReason>,
-    /// Inclusive.
+    /// The fewest and the most tokens that the prompt may have.
     pub prompt_range: Option<(Tokens, Tokens)>,
 }
 
-/// A request with a name.
+/// A request with a name, and with the conditions that its runs must meet.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub name: String,
@@ -116,13 +136,13 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// With no conditions on its runs.
+    /// Makes a workload that sets no conditions for its runs.
     pub fn new(name: impl Into<String>, request: Request) -> Self {
         Self { name: name.into(), request, acceptance: Acceptance::default() }
     }
 }
 
-/// How tokens are guessed ahead.
+/// The settings of speculative decoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Drafting {
@@ -132,10 +152,13 @@ pub struct Drafting {
 }
 
 impl Drafting {
+    /// The highest value that `--draft-max` accepts.
     pub(crate) const LONGEST: Tokens = Tokens(63);
 
-    /// With the token before it, a default draft fills whole tiles of llama.cpp's CPU kernels.
+    /// If `most` is `None`, drafts have the mode's default length.
     pub fn new(mode: Speculation, most: Option<Tokens>) -> Self {
+        // A draft is verified in one batch with the token before it. The defaults make batches of
+        // 16 and of 4 tokens, which fill whole tiles of llama.cpp's matmul kernels for the CPU.
         let most = match mode {
             Speculation::None => Tokens::ZERO,
             Speculation::Ngram => most.unwrap_or(Tokens(15)),

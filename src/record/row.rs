@@ -1,52 +1,34 @@
-//! One case with its raw samples, and the rates that follow from them.
+//! A row, which is one test on one model with one set of settings, and its raw samples.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Effective, EngineBuild, Fill, Input, Memory, Reading, Redactor, Settings, Test};
-use crate::stats::{self, Margin};
-use crate::units::{Nanos, Rate, Tokens};
+use super::choices::{Fill, Input};
+use super::effective::{Effective, EngineBuild};
+use super::memory::Memory;
+use super::redact::Redactor;
+use super::sample::{Pass, Sample};
+use super::settings::{Settings, Test};
+use super::telemetry::Reading;
 
-/// A prompt in batches, or tokens one by one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum Phase {
-    Prefill,
-    Decode,
-}
-
-/// One timed span.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Sample {
-    pub phase: Phase,
-    /// Per sequence.
-    pub tokens: Tokens,
-    pub time_ns: Nanos,
-    /// When it ended, counted from the record's creation.
-    pub at_ns: Nanos,
-}
-
-/// One run through a test from its depth: the prompt, then the generation in slices.
-pub type Pass = Vec<Sample>;
-
-/// How a row ended. A failure holds its reason.
+/// How a row ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
-    /// Not finished. An interrupted row may already hold passes.
+    /// The row is not finished. In a stored record this means that the command was interrupted,
+    /// and the row may already hold some passes.
     Pending,
     Ok,
+    /// The row failed for this reason.
     Failed(String),
 }
 
 impl Status {
-    /// What every output calls a result that the run did not finish.
+    /// The word that every output uses for a result that the command did not finish.
     pub(crate) const INTERRUPTED: &str = "interrupted";
 
-    /// As the `status` of tables and JSON.
+    /// Returns the word that tables and JSON output give as the `status`.
     pub(crate) fn word(&self) -> &'static str {
         match self {
             Self::Pending => Self::INTERRUPTED,
@@ -56,50 +38,47 @@ impl Status {
     }
 }
 
-/// One test on one model and set-up. [`Row::estimate`] gives its rate.
+/// One test on one model with one set of settings. [`Row::estimate`] gives its rate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Row {
     /// An index into the record's models.
     pub model: usize,
+    /// The settings that were asked for.
     pub settings: Settings,
     pub test: Test,
     pub status: Status,
-    /// Set where another binary ran it.
+    /// The engine's build, if another llm-dyno binary ran this row (`compare --with-binary`).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub build: Option<EngineBuild>,
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub started: Option<Timestamp>,
+    /// The settings that the engine really used. They are absent if the model was never loaded.
     pub effective: Option<Effective>,
+    /// The kind of tokens that the model was fed.
     pub input: Option<Input>,
+    /// How the KV cache was filled up to the test's depth.
     pub fill: Option<Fill>,
+    /// The memory that this row needs at its own context size, even if it ran in a larger cache.
     pub memory: Option<Memory>,
-    /// Whether other rows' caches, or a larger one than this row needs, were loaded while it ran.
+    /// Whether more was in memory than this row needs while it ran: other rows' caches, or a cache
+    /// that is larger than its own.
     pub shared_allocation: bool,
+    /// The samples of the warm-up, which count in no rate.
     pub warmup: Vec<Sample>,
+    /// The samples that count, in groups. What a group is depends on the command:
+    ///
+    /// - In `bench`, each is one pass through the test.
+    /// - In `compare` and in the final of `tune`, each is one round: all the slices that the row
+    ///   timed in one load of its model. Rows that took turns have their rounds at the same indices.
+    /// - In the screening of `tune`, there is only one, with all the slices of the candidate.
+    /// - In `profile`, each has one sample, which is the unobserved steps of one step group.
+    /// - In `run`, there is only one, which is the request: its prompt, and then each turn of its
+    ///   generation.
     pub passes: Vec<Pass>,
+    /// The sensor readings that were taken while the engine worked for this row.
     pub telemetry: Vec<Reading>,
 }
-
-/// A mean rate over all sequences, with its 95% interval.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Estimate {
-    pub mean: Rate,
-    /// Absent after a single span.
-    pub margin: Option<Margin>,
-    pub pass_rates: Vec<f64>,
-}
-
-impl Estimate {
-    /// Its low and its high end.
-    pub fn interval(&self) -> Option<(Rate, Rate)> {
-        let (low, high) = self.margin?.around(self.mean.0);
-        Some((Rate(low), Rate(high)))
-    }
-}
-
-/// With fewer passes than this, the slices of a generation give the interval.
-const PASSES_FOR_INTERVAL: usize = 5;
 
 impl Row {
     pub(crate) fn new(model: usize, settings: Settings, test: Test) -> Self {
@@ -121,27 +100,32 @@ impl Row {
         }
     }
 
-    /// Notes what the engine did, without the names of the RPC `servers`.
-    pub(crate) fn ran_on(&mut self, mut effective: Effective, servers: &[String]) {
+    /// Stores what the engine did when it ran this row. The addresses of `rpc_servers` are redacted.
+    pub(crate) fn ran_on(&mut self, mut effective: Effective, rpc_servers: &[String]) {
         for placed in &mut effective.placement {
-            placed.description =
-                placed.description.take().map(|text| Redactor::servers(&text, servers));
-            if let Some(own) = &self.memory {
-                // A mapped buffer spans the other devices' tensors too; the forecast counts each once.
-                let forecast = own.devices.iter().find(|memory| memory.device == placed.device);
-                placed.weights_bytes = forecast.and_then(|memory| memory.weights_bytes);
+            if let Some(description) = &mut placed.description {
+                *description = Redactor::servers(description, rpc_servers);
             }
         }
-        self.shared_allocation |=
-            self.memory.as_ref().is_some_and(|own| effective.n_ctx > Some(own.n_ctx));
+        if let Some(needed) = &self.memory {
+            // The engine reports a memory-mapped buffer at its full size, which includes tensors
+            // that went to other devices. The row's own memory figures count each weight once.
+            for placed in &mut effective.placement {
+                let on_device = needed.devices.iter().find(|memory| memory.device == placed.device);
+                placed.weights_bytes = on_device.and_then(|memory| memory.weights_bytes);
+            }
+            if effective.n_ctx.is_some_and(|allocated| allocated > needed.n_ctx) {
+                self.shared_allocation = true;
+            }
+        }
         self.effective = Some(effective);
     }
 
-    /// Why it failed, if it did.
+    /// Returns the reason why the row failed, if it did.
     pub fn error(&self) -> Option<&str> {
         match &self.status {
             Status::Failed(reason) => Some(reason),
-            _ => None,
+            Status::Pending | Status::Ok => None,
         }
     }
 
@@ -149,67 +133,19 @@ impl Row {
         self.effective.as_ref().is_some_and(|effective| !effective.is_cpu_only())
     }
 
-    /// The passes that count: a failed row's times are not to be trusted.
-    fn trusted_passes(&self) -> &[Pass] {
-        if self.error().is_some() { &[] } else { &self.passes }
-    }
-
-    /// Whether there is anything to show.
+    /// Whether a table has anything to show for this row: a failure, or at least one sample.
     pub(crate) fn has_result(&self) -> bool {
         self.status != Status::Pending || self.rounds() > 0
     }
 
-    /// The passes that hold a sample. A record that was saved in mid-run may end in an empty one.
+    /// Counts the passes that hold a sample, which in a comparison are its rounds. A record that
+    /// was saved in the middle of a round may end in an empty pass.
     pub(crate) fn rounds(&self) -> usize {
         self.passes.iter().filter(|pass| !pass.is_empty()).count()
     }
 
-    /// Whether the run stopped before this row had all its passes.
+    /// Whether the command stopped before this row had all its passes.
     pub fn is_interrupted(&self) -> bool {
         self.status == Status::Pending
-    }
-
-    /// Of these samples together, over all sequences.
-    pub fn rate_of<'a>(&self, samples: impl IntoIterator<Item = &'a Sample>) -> Option<Rate> {
-        let spans = samples.into_iter().map(|sample| (sample.tokens, sample.time_ns));
-        let (tokens, time) = spans.reduce(|sum, span| (sum.0 + span.0, sum.1 + span.1))?;
-        Some(Rate::of(tokens, self.settings.n_parallel, time))
-    }
-
-    /// Of a round's slices, each of which is one sample, or a prompt and its generation.
-    pub(crate) fn slice_rates<'a>(&'a self, round: &'a Pass) -> impl Iterator<Item = f64> + 'a {
-        let samples = 1 + usize::from(self.test.n_prompt.min(self.test.n_gen) > Tokens::ZERO);
-        round.chunks(samples).filter_map(|slice| Some(self.rate_of(slice)?.0))
-    }
-
-    /// The rate of one phase, or of whole passes.
-    pub fn estimate(&self, phase: Option<Phase>) -> Option<Estimate> {
-        let wanted = |sample: &&Sample| phase.is_none_or(|phase| sample.phase == phase);
-        let passes = self.trusted_passes();
-        let pass_rates: Vec<f64> = passes
-            .iter()
-            .filter_map(|pass| Some(self.rate_of(pass.iter().filter(wanted))?.0))
-            .collect();
-        let samples = || passes.iter().flatten().filter(wanted);
-        let only_decode = samples().all(|sample| sample.phase == Phase::Decode);
-        let margin = if only_decode && pass_rates.len() < PASSES_FOR_INTERVAL {
-            let slices = samples().filter_map(|slice| Some(self.rate_of([slice])?.0));
-            Margin::of(&slices.collect::<Vec<_>>())
-        } else {
-            Margin::of(&pass_rates)
-        };
-        Some(Estimate { mean: Rate(stats::mean(&pass_rates)?), margin, pass_rates })
-    }
-
-    /// The tokens that a pass timed: fewer than the test's where a deep generation was shortened.
-    pub fn timed_tokens(&self) -> Option<Tokens> {
-        let pass = self.trusted_passes().first()?;
-        Some(pass.iter().map(|sample| sample.tokens).sum())
-    }
-
-    /// The time spent in passes.
-    #[cfg(test)]
-    pub(crate) fn measured_time(&self) -> Nanos {
-        self.passes.iter().flatten().map(|sample| sample.time_ns).sum()
     }
 }

@@ -1,51 +1,64 @@
-//! What is asked of an engine. Names and defaults are llama-bench's.
+//! What is asked of an engine: its settings, the test to run, and how long to sample it.
+//!
+//! Where llama-bench has the same setting, its name and its default are used.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CacheType, EngineKind, Fill, Input, LoadMode, ModelFacts, Numa, SplitMode, Switch};
+use super::choices::{CacheType, EngineKind, Fill, Input, LoadMode, Numa, SplitMode, Switch};
+use super::model::ModelFacts;
 use crate::error::Error;
+use crate::system::default_threads;
 use crate::units::{Nanos, Tokens};
 
-/// Settings that shape the loaded weights. All of them are llama.cpp's.
+/// The settings that decide how and where the weights are loaded. All of them come from llama.cpp.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct LoadSettings {
-    /// Negative means all.
+    /// The number of layers to put on GPUs. A negative number means all of them.
     pub n_gpu_layers: i32,
+    /// The number of layers, counted from the first, whose experts stay on the CPU.
     pub n_cpu_moe: u32,
     pub split_mode: SplitMode,
     pub main_gpu: u32,
-    /// Device names. `None` takes every GPU; an empty list takes none.
+    /// The names of the GPUs to use. `None` means every GPU, and an empty list means none.
     pub devices: Option<Vec<String>>,
+    /// The proportion of the model that each GPU gets.
     pub tensor_split: Vec<f32>,
-    /// Pairs of a tensor name pattern and a buffer type.
+    /// The values of `-ot`. Each is a pattern for tensor names, and the buffer type to put them in.
     pub tensor_overrides: Vec<(String, String)>,
     pub load_mode: LoadMode,
+    /// Whether very large tensors are read from the file on demand.
     pub lazy_mode: Switch,
+    /// Whether to do without pinned host buffers, which speed up copies to a GPU.
     pub no_host: bool,
+    /// Whether weights may be copied into a layout that suits this CPU's kernels.
     pub repack: bool,
-    /// Device memory to leave free, in MiB, when llama.cpp chooses the placement. 0 is off.
+    /// Lets llama.cpp choose the placement, leaving this many MiB free on each device. 0 is off.
     pub fit_target: u32,
+    /// Lets llama.cpp choose the placement, with room for at least this context. 0 is off.
     pub fit_min_ctx: Tokens,
     pub numa: Option<Numa>,
-    /// `HOST:PORT` of each RPC server.
+    /// The address of each RPC server, as `HOST:PORT`.
     pub rpc: Vec<String>,
 }
 
 impl LoadSettings {
-    /// The defaults, without any GPU.
+    /// Returns the default settings, but with no GPU in use.
     pub fn cpu_only() -> Self {
         Self { devices: Some(Vec::new()), ..Self::default() }
     }
 
-    /// `tensor_split` without the zeros at its end.
+    /// Returns `tensor_split` without the zeros at its end.
     pub(crate) fn shares(&self) -> &[f32] {
-        let last = self.tensor_split.iter().rposition(|&share| share > 0.0);
-        &self.tensor_split[..last.map_or(0, |last| last + 1)]
+        match self.tensor_split.iter().rposition(|&share| share > 0.0) {
+            Some(last) => &self.tensor_split[..=last],
+            None => &[],
+        }
     }
 
+    /// Whether llama.cpp is asked to fit the model into the devices' memory by itself.
     pub(crate) fn fits_placement(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
     }
@@ -73,15 +86,17 @@ impl Default for LoadSettings {
     }
 }
 
-/// Where and how eagerly llama.cpp's threads run.
+/// How llama.cpp's threads are scheduled on the CPUs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Scheduling {
-    /// The CPUs to use; empty leaves that to the system.
+    /// The numbers of the CPUs in the CPU mask. If the list is empty, the system chooses.
     pub cpus: Vec<usize>,
+    /// Whether each thread is pinned to one of those CPUs.
     pub cpu_strict: bool,
+    /// How long an idle thread spins before it sleeps, as a level from 0 to 100.
     pub poll: u32,
-    /// From -1 (low) to 3 (real time).
+    /// The priority, from -1 (low) to 3 (real time).
     pub priority: i32,
 }
 
@@ -99,27 +114,29 @@ pub struct Settings {
     pub n_threads: u32,
     pub n_batch: Tokens,
     pub n_ubatch: Tokens,
-    /// Separate sequences that are fed in one batch.
+    /// The number of separate sequences that are fed together in each batch.
     pub n_parallel: u32,
-    /// `None` is the engine's own: f16 on llama.cpp, f32 on candle.
+    /// The type of the K cache. `None` means the engine's default: f16 on llama.cpp, f32 on candle.
     pub type_k: Option<CacheType>,
+    /// The type of the V cache, with the same default.
     pub type_v: Option<CacheType>,
     pub flash_attn: Switch,
     pub no_kv_offload: bool,
     pub no_op_offload: bool,
     pub embeddings: bool,
-    /// `None` is text for a mixture of experts, whose speed depends on it, and random elsewhere.
+    /// The tokens to feed. `None` means random tokens, except for a mixture of experts. That gets
+    /// text, because its speed depends on which experts the tokens select.
     pub input: Option<Input>,
     pub load: LoadSettings,
     pub scheduling: Scheduling,
 }
 
 impl Settings {
-    /// The defaults for `engine` on this machine.
+    /// Returns the default settings for `engine` on this machine.
     pub fn new(engine: EngineKind) -> Self {
         Self {
             engine,
-            n_threads: crate::system::default_threads(),
+            n_threads: default_threads(),
             n_batch: Tokens(2048),
             n_ubatch: Tokens(512),
             n_parallel: 1,
@@ -135,14 +152,19 @@ impl Settings {
         }
     }
 
-    /// The types of K and V, with the engine's own where none was asked for.
+    /// Returns the types of the K and the V cache, with the engine's default where none was given.
     pub(crate) fn cache_types(&self) -> (CacheType, CacheType) {
-        let own = self.engine.default_cache_type();
-        (self.type_k.unwrap_or(own), self.type_v.unwrap_or(own))
+        let default = self.engine.default_cache_type();
+        (self.type_k.unwrap_or(default), self.type_v.unwrap_or(default))
     }
 
+    /// Returns the kind of tokens to feed to this model.
     pub(crate) fn input_for(&self, model: &ModelFacts) -> Input {
-        self.input.unwrap_or(if model.has_experts { Input::Text } else { Input::Random })
+        match self.input {
+            Some(input) => input,
+            None if model.has_experts => Input::Text,
+            None => Input::Random,
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
@@ -152,40 +174,42 @@ impl Settings {
             ("-ub", self.n_ubatch.0),
             ("-np", self.n_parallel),
         ];
-        match counts.iter().find(|(_, count)| !(1..=Test::MAX_CONTEXT.0).contains(count)) {
-            Some((flag, count)) => Err(Error::Usage(format!(
-                "{flag} must be from 1 to {}, not {count}",
-                Test::MAX_CONTEXT
-            ))),
-            None => Ok(()),
+        let most = Test::MAX_CONTEXT.0;
+        for (flag, count) in counts {
+            if !(1..=most).contains(&count) {
+                return Err(Error::Usage(format!("{flag} must be from 1 to {most}, not {count}")));
+            }
         }
+        Ok(())
     }
 }
 
-/// The work of one row, per sequence: a prompt, then generation, on top of a depth.
+/// The work that one row times in each sequence: a prompt, a generation, or one after the other.
+/// It prints as in llama-bench, for example `tg128 @ d4096`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Test {
     pub n_prompt: Tokens,
     pub n_gen: Tokens,
+    /// The number of tokens that are already in the KV cache when the timing starts.
     pub n_depth: Tokens,
 }
 
 impl Test {
-    /// The most tokens in a sequence.
+    /// The most tokens that a sequence may have.
     pub const MAX_CONTEXT: Tokens = Tokens(1 << 24);
 
-    /// A prompt of this length, as `pp512`.
+    /// Makes a test that processes a prompt of this length, such as `pp512`.
     pub const fn prefill(tokens: u32) -> Self {
         Self { n_prompt: Tokens(tokens), n_gen: Tokens::ZERO, n_depth: Tokens::ZERO }
     }
 
-    /// A generation of this length, as `tg128`.
+    /// Makes a test that generates this many tokens, such as `tg128`.
     pub const fn decode(tokens: u32) -> Self {
-        Self { n_gen: Tokens(tokens), ..Self::prefill(0) }
+        Self { n_prompt: Tokens::ZERO, n_gen: Tokens(tokens), n_depth: Tokens::ZERO }
     }
 
-    /// The same, on top of this many cached tokens.
+    /// Returns the same test, run with `depth` tokens already in the KV cache.
     pub fn at_depth(self, depth: u32) -> Self {
         Self { n_depth: Tokens(depth), ..self }
     }
@@ -200,12 +224,12 @@ impl Test {
         Ok(())
     }
 
-    /// The tokens that one pass feeds.
+    /// Counts the tokens that are timed: the prompt and the generation.
     pub fn length(&self) -> Tokens {
         self.n_prompt + self.n_gen
     }
 
-    /// The context that each sequence needs.
+    /// Returns the context size that each sequence needs.
     pub fn context(&self) -> Tokens {
         self.n_depth + self.length()
     }
@@ -225,18 +249,21 @@ impl fmt::Display for Test {
     }
 }
 
-/// How much each row is sampled.
+/// How `bench` measures each row, and for how long.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Sampling {
-    /// Passes for each row. `None` samples until the interval is tight or the budget is spent.
+    /// The number of passes for each row. With `None`, a row runs until the interval of its rate
+    /// is narrow or its time budget is spent.
     pub repetitions: Option<u32>,
-    /// For each row. `None` is less for each row, the more rows share a cache.
+    /// The time budget of each row. With `None`, the rows that share a KV cache divide a default
+    /// budget among them.
     pub budget_ns: Option<Nanos>,
     pub warm_up: bool,
-    /// `None` is a fast fill where that is known to change no rate.
+    /// How to fill the KV cache up to a test's depth. `None` means a fast fill where that is known
+    /// to change no rate, and a computed one elsewhere.
     pub fill: Option<Fill>,
-    /// A pause before each row starts.
+    /// The pause before each row starts.
     pub delay_ns: Nanos,
     /// The longest time between two readings of the sensors. `None` turns them off.
     pub telemetry_ns: Option<Nanos>,
