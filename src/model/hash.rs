@@ -16,7 +16,7 @@ use crate::files::{self, Existing};
 use crate::progress::Progress;
 use crate::units::{Bytes, Sha256};
 
-/// Small enough to still be in the CPU's cache when it is hashed.
+/// A read buffer of this size is small enough to still be in the CPU's cache when it is hashed.
 const BUFFER: usize = 256 << 10;
 
 /// File systems store times in steps, of up to two seconds on FAT. A file that changes twice within

@@ -1,72 +1,92 @@
-//! Importance matrices, as llama-imatrix writes them: GGUF, or the older `.dat`.
+//! Reads importance matrices as llama-imatrix writes them: as a GGUF, or in the older `.dat` format.
+//!
+//! For each weight matrix, such a file sums the squares of the activations that each column was
+//! multiplied by. The quantizer needs their means.
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use super::local;
+use super::headers::{self, StoredTensor};
 use crate::error::{Error, Result};
 use crate::native::quantizer::Importance;
 use crate::native::system;
 
 pub fn read(path: &Path) -> Result<Importance> {
-    let bytes = system::map(path)?;
-    let importance = if bytes.starts_with(b"GGUF") {
-        from_gguf(&local::tensors_in(path)?, &bytes)
+    let file = system::map(path)?;
+    let importance = if file.starts_with(b"GGUF") {
+        from_gguf(&headers::tensors_in(path)?, &file)
     } else {
-        from_dat(&bytes)
+        from_dat(&file)
     };
-    let importance = importance.filter(|importance| !importance.is_empty());
-    importance.ok_or_else(|| Error::bad_file(path, "not an importance matrix, or a truncated one"))
+    match importance {
+        Some(importance) if !importance.is_empty() => Ok(importance),
+        _ => Err(Error::bad_file(path, "not an importance matrix, or a truncated one")),
+    }
 }
 
-fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value))
+fn decode_floats(bytes: &[u8]) -> Vec<f32> {
+    let (values, _remainder) = bytes.as_chunks();
+    values.iter().map(|&value| f32::from_le_bytes(value)).collect()
 }
 
-/// For each weight, `NAME.in_sum2` has a row of sums for each expert, and `NAME.counts` their counts.
-fn from_gguf(tensors: &[local::StoredTensor], bytes: &[u8]) -> Option<Importance> {
-    let by_name: HashMap<_, _> =
-        tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-    let values = |tensor: &local::StoredTensor| {
-        let data = bytes.get(tensor.bytes.start as usize..tensor.bytes.end as usize)?;
-        (tensor.kind == "f32" && !data.is_empty()).then(|| floats(data).collect::<Vec<_>>())
-    };
+/// Gives `None` unless the tensor is of type f32, is not empty, and lies within the file.
+fn values_of(tensor: &StoredTensor, file: &[u8]) -> Option<Vec<f32>> {
+    let data = file.get(tensor.bytes.start as usize..tensor.bytes.end as usize)?;
+    if tensor.kind != "f32" || data.is_empty() {
+        return None;
+    }
+    Some(decode_floats(data))
+}
+
+/// Each weight matrix has two tensors. `NAME.in_sum2` holds a row of sums for each expert (or a single
+/// row), and `NAME.counts` holds the number of tokens that went into each row.
+fn from_gguf(tensors: &[StoredTensor], file: &[u8]) -> Option<Importance> {
+    let by_name: HashMap<_, _> = tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
     let mut importance = Importance::new();
     for tensor in tensors {
         let Some(name) = tensor.name.strip_suffix(".in_sum2") else { continue };
-        let (sums, counts) =
-            (values(tensor)?, values(by_name.get(format!("{name}.counts").as_str())?)?);
-        // An expert that no token reached weighs all its columns alike.
-        let rows = sums.chunks(tensor.shape[0] as usize).zip(counts);
-        let means = rows.flat_map(|(row, count)| {
-            row.iter().map(move |sum| if count > 0.0 { sum / count } else { 1.0 })
-        });
-        importance.insert(name.to_owned(), means.collect());
+        let sums = values_of(tensor, file)?;
+        let counts = values_of(by_name.get(&format!("{name}.counts"))?, file)?;
+        let mut means = Vec::new();
+        for (row, count) in sums.chunks(tensor.shape[0] as usize).zip(counts) {
+            for sum in row {
+                // If no token reached an expert, all of its columns count as equally important.
+                means.push(if count > 0.0 { sum / count } else { 1.0 });
+            }
+        }
+        importance.insert(name.to_owned(), means);
     }
     Some(importance)
 }
 
-/// A count, then for each weight its name, its number of calls and its sums, each after its length.
-fn from_dat(mut bytes: &[u8]) -> Option<Importance> {
-    fn number(bytes: &mut &[u8]) -> Option<usize> {
-        Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?) as usize)
-    }
+/// Removes a little-endian u32 from the front of `unread`.
+fn take_number(unread: &mut &[u8]) -> Option<usize> {
+    let bytes = unread.split_off(..size_of::<u32>())?;
+    Some(u32::from_le_bytes(bytes.try_into().ok()?) as usize)
+}
+
+/// A `.dat` file starts with its number of entries. Each entry is the length of a weight matrix's
+/// name, that name, the number of calls that were summed, the number of sums, and those sums.
+fn from_dat(mut unread: &[u8]) -> Option<Importance> {
     let mut importance = Importance::new();
-    for _ in 0..number(&mut bytes)? {
-        let length = number(&mut bytes)?;
-        let name = str::from_utf8(bytes.split_off(..length)?).ok()?;
-        let calls = number(&mut bytes)?.max(1) as f32;
-        let count = number(&mut bytes).filter(|&count| count > 0)?;
-        importance.insert(
-            name.to_owned(),
-            floats(bytes.split_off(..count.checked_mul(4)?)?).map(|sum| sum / calls).collect(),
-        );
+    let entries = take_number(&mut unread)?;
+    for _ in 0..entries {
+        let name_length = take_number(&mut unread)?;
+        let name = str::from_utf8(unread.split_off(..name_length)?).ok()?;
+        let calls = take_number(&mut unread)?.max(1) as f32;
+        let sum_count = take_number(&mut unread)?;
+        if sum_count == 0 {
+            return None;
+        }
+        let sums = decode_floats(unread.split_off(..sum_count.checked_mul(size_of::<f32>())?)?);
+        importance.insert(name.to_owned(), sums.iter().map(|sum| sum / calls).collect());
     }
     Some(importance)
 }
 
 #[cfg(test)]
-mod damage {
+mod fuzz {
+    use crate::model::imatrix::read;
     use crate::native::gguf::Header;
     use crate::native::tensor::{TensorInfo, TensorType};
 
@@ -84,8 +104,9 @@ mod damage {
                 sink.write_all(&vec![63; tensors[index].size().0 as usize])
             })
             .unwrap();
+        // This is one entry with a name of 4 bytes, 1 call, and 2 sums of zero.
         let dat = [1, 4, u32::from_le_bytes(*b"name"), 1, 2, 0, 0].map(u32::to_le_bytes).concat();
         let seeds = [std::fs::read(file.path()).unwrap(), dat];
-        crate::fuzzer::survives(file.path(), &seeds, || super::read(file.path()).is_ok());
+        crate::fuzzer::survives(file.path(), &seeds, || read(file.path()).is_ok());
     }
 }

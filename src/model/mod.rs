@@ -1,14 +1,18 @@
-//! Where weights come from, and which bytes they are.
+//! Finds, downloads, converts and makes models, and identifies each by the hash of its files.
 
-mod blueprint;
+mod checkpoint;
 mod config;
 mod convert;
+mod facts;
 mod hash;
+mod headers;
 mod hub;
 mod identity;
 mod imatrix;
+mod layout;
 mod local;
 pub mod manifest;
+mod marks;
 mod matrices;
 mod ollama;
 mod output;

@@ -1,28 +1,31 @@
-//! What a model is wanted for, and whether a checkpoint's small files already rule that out.
+//! What a model is wanted for. A checkpoint's small files often show that it cannot serve that
+//! purpose, which saves downloading its weights.
 
-use super::blueprint::{Blueprint, CONVERTIBLE, Role};
+use super::checkpoint::{SHARD_INDEX, ShardIndex, language_model_tensors};
 use super::convert::vocabulary::Tokenizer;
-use super::local::{SHARD_INDEX, ShardIndex, by_text_name};
-use super::{ModelFiles, Quant, convert};
+use super::convert::{support, tensors};
+use super::layout::{CONVERTIBLE, Layout, Role};
+use super::local::ModelFiles;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::native::quantizer;
+use crate::native::quantizer::{self, Quant};
 use crate::native::tensor::TensorType;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Purpose {
-    /// Only downloaded or hashed, which any model can be.
+    /// The model is only downloaded or hashed, which works for any model.
     Keep,
-    /// Run as it is, which for safetensors means on candle.
+    /// The model is run as it is, which for safetensors means on candle.
     Run,
-    /// Needed as a GGUF, so safetensors will be converted.
+    /// The model is needed as a GGUF, so safetensors will be converted.
     Convert,
-    /// Named with this quant, so safetensors will be converted and quantized.
+    /// The model's name asks for this quant, so safetensors will be converted and quantized.
     Quantize(String),
 }
 
 impl Purpose {
-    /// Reads only the config, the tokenizer and the shards' index, so the weights need not be there yet.
+    /// Fails if the checkpoint cannot serve this purpose. This reads only the config, the tokenizer
+    /// and the index of the shards, so the weights need not be there yet.
     pub fn check_checkpoint(&self, checkpoint: &ModelFiles) -> Result<()> {
         if *self == Self::Keep {
             return Ok(());
@@ -30,53 +33,54 @@ impl Purpose {
         let config = checkpoint.config()?;
         // The architectures whose safetensors candle runs are those that we convert.
         if !CONVERTIBLE.contains(&config.family()) {
-            let (family, known) = (config.family(), CONVERTIBLE.join(", "));
+            let family = config.family();
+            let known = CONVERTIBLE.join(", ");
             return Err(config.problem(format!(
                 "cannot run or convert safetensors of the architecture {family}, only {known}; \
                  use a repository with a GGUF of this model"
             )));
         }
-        let blueprint = Blueprint::of(&config)?;
-        check_shard_index(checkpoint, &blueprint)?;
+        let layout = Layout::of(&config)?;
+        check_shard_index(checkpoint, &layout)?;
         if *self == Self::Run {
             return Ok(());
         }
-        convert::support::check(&config)?;
-        Tokenizer::read(checkpoint)?.metadata(&config, blueprint.vocabulary)?;
+        support::check(&config)?;
+        Tokenizer::read(checkpoint)?.metadata(&config, layout.vocab_size)?;
         if let Self::Quantize(quant) = self {
-            check_quant(quant.parse()?, &blueprint)?;
+            check_quant(quant.parse()?, &layout)?;
         }
         Ok(())
     }
 }
 
 /// A checkpoint in shards has an index, which shows whether its tensors are those of its config.
-fn check_shard_index(checkpoint: &ModelFiles, blueprint: &Blueprint) -> Result<()> {
+fn check_shard_index(checkpoint: &ModelFiles, layout: &Layout) -> Result<()> {
     let path = checkpoint.beside(SHARD_INDEX);
     let Ok(index) = files::read_json::<ShardIndex>(&path) else {
         return Ok(());
     };
-    // Repositories often keep the index of other weights, from which theirs were made.
+    // A repository often keeps the stale index of the model that its own was made from.
     if !index.weight_map.values().any(|shard| checkpoint.path().ends_with(shard)) {
         return Ok(());
     }
-    let tensors = by_text_name(index.weight_map.into_iter().collect());
-    convert::check_names(blueprint, &tensors).map_err(|problem| Error::bad_file(&path, problem))
+    let stored = language_model_tensors(index.weight_map.into_iter().collect());
+    tensors::check_names(layout, &stored).map_err(|problem| Error::bad_file(&path, problem))
 }
 
 /// Fails if llama.cpp's quantizer cannot make `quant` of this model from the weights alone.
-fn check_quant(quant: Quant, blueprint: &Blueprint) -> Result<()> {
+fn check_quant(quant: Quant, layout: &Layout) -> Result<()> {
     if quant.float_type().is_some() {
         return Ok(());
     }
     if quant == Quant::NVFP4 {
         return Err(Error::Usage("llama.cpp's quantizer cannot make NVFP4".into()));
     }
-    let tensors: Vec<_> =
-        blueprint.parts.iter().map(|part| part.stored_as(TensorType::F32)).collect();
-    let types = quantizer::choose_types(&blueprint.shape, quant, &tensors)?;
-    for (part, tensor_type) in blueprint.parts.iter().zip(types) {
-        if part.role != Role::Embedding && needs_imatrix(tensor_type, quant) {
+    let unquantized = layout.tensor_infos(TensorType::F32);
+    let types = quantizer::choose_types(&layout.shape, quant, &unquantized)?;
+    for (tensor, tensor_type) in layout.tensors.iter().zip(types) {
+        // llama.cpp needs no importance matrix for the embedding table or the output head.
+        if tensor.role != Role::Embedding && needs_imatrix(tensor_type, quant) {
             return Err(Error::Usage(format!(
                 "{quant} needs an importance matrix; use `llm-dyno quantize --imatrix FILE`"
             )));
@@ -85,7 +89,7 @@ fn check_quant(quant: Quant, blueprint: &Blueprint) -> Result<()> {
     Ok(())
 }
 
-/// The rule of `tensor_requires_imatrix` in llama.cpp's quantizer.
+/// This follows `tensor_requires_imatrix` in llama.cpp's quantizer.
 fn needs_imatrix(tensor_type: TensorType, quant: Quant) -> bool {
     match tensor_type.to_string().to_lowercase().as_str() {
         "iq1_s" | "iq1_m" | "iq2_xxs" | "iq2_xs" | "iq2_s" | "iq3_xxs" => true,

@@ -1,26 +1,33 @@
-//! Makes a GGUF of any of llama.cpp's types from a GGUF or safetensors.
+//! Makes a GGUF of any of llama.cpp's quants from a GGUF or from safetensors.
 
 use std::path::{Path, PathBuf};
 
-use super::manifest::{Detail, FileSet, Lineage};
-use super::output::tool_version;
-use super::{Made, ModelFiles, Output, Quant, QuantizeOptions, convert, imatrix};
+use super::local::ModelFiles;
+use super::manifest::describe::Detail;
+use super::manifest::stored::{FileSet, Lineage};
+use super::output::{Made, Output, tool_version};
+use super::{convert, imatrix};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::native::gguf::Header;
-use crate::native::quantizer::{self, ModelShape};
-use crate::native::tensor::TensorType;
+use crate::native::quantizer::{self, ModelShape, Quant, QuantizeOptions};
+use crate::native::tensor::{TensorInfo, TensorType};
 use crate::progress::Progress;
-use crate::record::Format;
+use crate::record::{Format, ModelFacts};
 use crate::system::default_threads;
 use crate::units::Bytes;
 
-/// How to quantize. A [`Quant`] converts into the usual one.
+/// Counts of layers, heads and experts are capped at this, since llama.cpp keeps arrays of this
+/// length for the layers and a corrupt header may claim any number.
+const MAX_COUNT: u64 = 512;
+
+/// How to quantize a model. `Recipe::from(quant)` gives the default options.
 #[derive(Clone, Debug)]
 pub struct Recipe {
     pub options: QuantizeOptions,
+    /// An importance matrix, as llama-imatrix writes it.
     pub imatrix: Option<PathBuf>,
-    /// The result does not depend on it.
+    /// The number of threads has no effect on the bytes of the result.
     pub threads: u32,
 }
 
@@ -30,8 +37,23 @@ impl From<Quant> for Recipe {
     }
 }
 
+/// Writes a GGUF of the recipe's quant, and beside it a manifest that says how it was made.
+pub fn quantize(
+    source: &ModelFiles,
+    recipe: &Recipe,
+    output: &Output,
+    progress: Progress,
+) -> Result<Made> {
+    let mut inputs = source.all();
+    if let Some(imatrix) = &recipe.imatrix {
+        inputs.push(imatrix.clone());
+    }
+    let lineage = recipe.lineage(source, output.folder(), progress)?;
+    output.make(&inputs, lineage, progress, |path| recipe.run(source, path, progress))
+}
+
 impl Recipe {
-    /// With paths as seen from `folder`.
+    /// Describes the inputs and options for a manifest that will be saved in `folder`.
     pub(super) fn lineage(
         &self,
         source: &ModelFiles,
@@ -43,12 +65,16 @@ impl Recipe {
         Ok(Lineage::Quantize {
             tool: tool_version(),
             source: describe(&source.all())?,
-            imatrix: self.imatrix.clone().map(|path| describe(&[path])).transpose()?,
+            imatrix: match &self.imatrix {
+                Some(path) => Some(describe(std::slice::from_ref(path))?),
+                None => None,
+            },
             options: self.options.clone(),
         })
     }
 
-    /// Writes `output`, and may leave an intermediate file beside it.
+    /// Writes the quantized model. An intermediate file may stay beside it, so `output` should lie
+    /// in a staging folder.
     pub(super) fn run(&self, source: &ModelFiles, output: &Path, progress: Progress) -> Result<()> {
         let quant = self.options.quant;
         if quant == Quant::NVFP4 {
@@ -58,73 +84,81 @@ impl Recipe {
         }
         let importance = self.imatrix.as_deref().map(imatrix::read).transpose()?;
         let facts = source.facts()?;
-        let mut gguf = source.weights.clone();
+
+        // llama.cpp's quantizer reads only GGUF files.
+        let mut gguf = source.clone();
         if source.format == Format::Safetensors {
-            if quant.float_type().is_some() && self.options == quant.into() {
-                return convert::convert(source, quant, output, progress);
+            let has_default_options = self.options == QuantizeOptions::from(quant);
+            if quant.float_type().is_some() && has_default_options {
+                return convert::to_gguf(source, quant, output, progress);
             }
-            // A type that loses nothing, so that the weights are rounded only once.
-            let lossless = if facts.tensor_types.len() == 1 {
-                facts.quant.parse().unwrap_or(Quant::F32)
-            } else {
-                Quant::F32
-            };
-            gguf = vec![output.with_extension("unquantized")];
-            convert::convert(source, lossless, &gguf[0], progress)?;
+            let intermediate = output.with_extension("unquantized");
+            convert::to_gguf(source, lossless_quant(&facts), &intermediate, progress)?;
+            gguf = ModelFiles { format: Format::Gguf, weights: vec![intermediate] };
         }
-        let blame = |error: Error| match error {
+
+        let name_the_source = |error: Error| match error {
             Error::Engine(reason) | Error::Usage(reason) => {
                 Error::bad_file(source.path(), format!("cannot quantize to {quant}: {reason}"))
             }
             other => other,
         };
-        files::require_space(files::folder_of(output), plan(&gguf, &self.options).map_err(blame)?)?;
+        let size = check_and_estimate_size(&gguf, &self.options).map_err(name_the_source)?;
+        files::require_space(files::folder_of(output), size)?;
         let _spinner = progress.step(format!("quantizing to {quant}"), None);
-        quantizer::quantize(&gguf[0], output, &self.options, importance.as_ref(), self.threads)
-            .map_err(blame)
+        quantizer::quantize(gguf.path(), output, &self.options, importance.as_ref(), self.threads)
+            .map_err(name_the_source)
     }
 }
 
-/// Refuses a forced type that llama.cpp would abort on, and gives about the size of the result.
-fn plan(shards: &[PathBuf], options: &QuantizeOptions) -> Result<Bytes> {
-    let headers = shards.iter().map(|shard| Header::read(shard)).collect::<Result<Vec<_>>>()?;
-    let architecture = headers[0].text("general.architecture").unwrap_or_default();
-    let size = |key: &str| {
-        headers[0].number(&format!("{architecture}.{key}")).unwrap_or(1).min(512) as u32
+/// A float type that holds a checkpoint's weights exactly, so that only the quantizer rounds them.
+fn lossless_quant(checkpoint: &ModelFacts) -> Quant {
+    if checkpoint.tensor_types.len() == 1 {
+        checkpoint.quant.parse().unwrap_or(Quant::F32)
+    } else {
+        Quant::F32
+    }
+}
+
+/// Checks that the options suit the model, and returns roughly the size of the quantized file.
+fn check_and_estimate_size(gguf: &ModelFiles, options: &QuantizeOptions) -> Result<Bytes> {
+    let headers = gguf.gguf_headers()?;
+    let tensors =
+        Vec::from_iter(headers.iter().flat_map(Header::tensors).map(|(tensor, _)| tensor));
+    check_forced_types(&tensors, options)?;
+    let types = quantizer::choose_types(&model_shape(&headers[0]), options.quant, &tensors)?;
+    Ok(tensors.iter().zip(types).map(|(tensor, kind)| kind.size_of(tensor.elements())).sum())
+}
+
+fn model_shape(header: &Header) -> ModelShape {
+    let architecture = header.text("general.architecture").unwrap_or_default();
+    let count = |key: &str| {
+        header.number(&format!("{architecture}.{key}")).unwrap_or(1).min(MAX_COUNT) as u32
     };
-    let shape = ModelShape {
-        layers: size("block_count"),
-        heads: size("attention.head_count"),
-        kv_heads: size("attention.head_count_kv"),
-        experts: size("expert_count"),
+    ModelShape {
+        layers: count("block_count"),
+        heads: count("attention.head_count"),
+        kv_heads: count("attention.head_count_kv"),
+        experts: count("expert_count"),
         architecture,
-    };
-    let tensors: Vec<_> =
-        headers.iter().flat_map(Header::tensors).map(|(tensor, _)| tensor).collect();
-    let width = tensors
-        .iter()
-        .find(|tensor| tensor.name == "token_embd.weight")
-        .map(|table| table.shape[0]);
-    for forced in options.output_tensor_type.iter().chain(&options.token_embedding_type) {
-        let block = forced.parse::<TensorType>()?.block_length();
-        if let Some(width) = width.filter(|width| !width.is_multiple_of(block)) {
+    }
+}
+
+/// The user may force a type on the output head and on the embedding table. llama.cpp aborts the
+/// process if their rows are not a whole number of that type's blocks, so we refuse this first.
+fn check_forced_types(tensors: &[TensorInfo], options: &QuantizeOptions) -> Result<()> {
+    let embeddings = tensors.iter().find(|tensor| tensor.name == "token_embd.weight");
+    let row_length = embeddings.map(|table| table.shape[0]);
+    for forced in [&options.output_tensor_type, &options.token_embedding_type] {
+        let Some(forced) = forced else { continue };
+        let block_length = forced.parse::<TensorType>()?.block_length();
+        if let Some(row_length) = row_length
+            && !row_length.is_multiple_of(block_length)
+        {
             return Err(Error::Usage(format!(
-                "{forced} needs rows that are multiples of {block}, not {width}"
+                "{forced} needs rows that are multiples of {block_length}, not {row_length}"
             )));
         }
     }
-    let kinds = quantizer::choose_types(&shape, options.quant, &tensors)?;
-    Ok(tensors.iter().zip(kinds).map(|(tensor, kind)| kind.size_of(tensor.elements())).sum())
-}
-
-/// Writes a GGUF of the recipe's type, and beside it a manifest with its lineage.
-pub fn quantize(
-    source: &ModelFiles,
-    recipe: &Recipe,
-    output: &Output,
-    progress: Progress,
-) -> Result<Made> {
-    let inputs = Vec::from_iter(source.all().into_iter().chain(recipe.imatrix.clone()));
-    let lineage = recipe.lineage(source, output.folder(), progress)?;
-    output.make(&inputs, lineage, progress, |path| recipe.run(source, path, progress))
+    Ok(())
 }

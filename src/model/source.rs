@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use super::hub::HubModel;
-use super::manifest::{FileSet, Manifest};
+use super::manifest::stored::{FileSet, Manifest};
 use crate::error::{Error, Result};
 use crate::record::Origin;
 
@@ -19,7 +19,7 @@ pub(super) fn default_model() -> (Origin, FileSet) {
     (origin, manifest.contents)
 }
 
-/// Where a model comes from. It parses from what `-m` takes.
+/// Where a model comes from. It can be parsed from any text that `-m` takes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Source {
     /// SmolLM2-135M-Instruct at a pinned commit, as Q4_0.

@@ -1,15 +1,20 @@
-//! From the name of a model to files that an engine can load.
+//! Turns a model's name into files that an engine can load.
 
 use std::path::{Path, PathBuf};
 
+use super::checkpoint::CONFIG;
 use super::hub::{Hub, HubAccess, HubModel, cache};
-use super::local::CONFIG;
+use super::identity::Model;
+use super::local::ModelFiles;
 use super::manifest::{Detail, Manifest};
+use super::ollama;
+use super::output::{Made, Output};
 use super::purpose::Purpose;
+use super::quantize::{Recipe, quantize};
 use super::source::{Source, default_model};
-use super::{Made, Model, ModelFiles, Output, Quant, Recipe, ollama, quantize};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
+use crate::native::quantizer::Quant;
 use crate::progress::Progress;
 use crate::record::{EngineKind, Format, ModelInfo};
 use crate::units::Sha256;

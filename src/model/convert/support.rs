@@ -1,15 +1,15 @@
-//! Checks that llama.cpp, given our GGUF, computes the model that a config describes.
+//! Checks that llama.cpp, given our GGUF, would compute the model that a config describes.
 
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::model::Config;
-use crate::model::blueprint::CONVERTIBLE;
+use crate::model::config::Config;
+use crate::model::layout::CONVERTIBLE;
 
-/// llama.cpp knows Gemma 3 27B, whose queries are scaled unlike the others', by its layers.
+/// llama.cpp recognizes Gemma 3 27B by this number of layers.
 const GEMMA3_27B_LAYERS: u32 = 62;
 
-/// Fails with the name of the first key that would be lost.
+/// Fails if the config has a setting that the conversion would lose, and names that setting.
 pub fn check(config: &Config) -> Result<()> {
     let family = config.family();
     if !CONVERTIBLE.contains(&family) {
@@ -17,51 +17,54 @@ pub fn check(config: &Config) -> Result<()> {
         let problem = format!("cannot convert the architecture {family} to GGUF, only {known}");
         return Err(config.problem(problem));
     }
-    let model = format!("llama.cpp's {family}");
-    config.require_plain_attention(&model)?;
-    config.require_usual_activation(&model)?;
+    let implementation = format!("llama.cpp's {family}");
+    config.require_plain_attention(&implementation)?;
+    config.require_usual_activation(&implementation)?;
     if family == "gemma3" {
-        let scalar = match config.size("num_hidden_layers")? {
-            GEMMA3_27B_LAYERS => {
-                config.size("hidden_size")? / config.size("num_attention_heads")?
-            }
-            _ => config.size("head_dim")?,
-        };
-        config.require("query_pre_attn_scalar", scalar, &model)?;
+        config.require("query_pre_attn_scalar", gemma3_query_scalar(config)?, &implementation)?;
     }
-    check_rope_scaling(config, &model)
+    check_rope_scaling(config, &implementation)
 }
 
-fn check_rope_scaling(config: &Config, model: &str) -> Result<()> {
+/// Gemma 3 divides its queries by the square root of this. A GGUF has no key for the number, so
+/// llama.cpp derives it from the model's sizes.
+fn gemma3_query_scalar(config: &Config) -> Result<u32> {
+    if config.size("num_hidden_layers")? == GEMMA3_27B_LAYERS {
+        Ok(config.size("hidden_size")? / config.size("num_attention_heads")?)
+    } else {
+        config.size("head_dim")
+    }
+}
+
+fn check_rope_scaling(config: &Config, implementation: &str) -> Result<()> {
     let Some(scaling) = config.get("rope_scaling") else { return Ok(()) };
     let kind = config.rope_scaling_type();
-    // Some kinds are stored as tensors, which only one architecture reads. Some have options, which
-    // llama.cpp keeps at their defaults.
-    let (is_read, options): (bool, Vec<(&str, Value)>) = match kind {
-        "llama3" => (["llama", "mistral"].contains(&config.family()), Vec::new()),
-        "longrope" | "su" => (config.family() == "phi3", vec![("attention_factor", Value::Null)]),
-        "yarn" => (
-            true,
-            vec![
-                ("attention_factor", Value::Null),
-                ("mscale_all_dim", Value::Null),
-                ("beta_fast", 32.into()),
-                ("beta_slow", 1.into()),
-                ("truncate", true.into()),
-            ],
-        ),
-        _ => (true, Vec::new()),
+    // These kinds of scaling are stored as tensors, which only one architecture of llama.cpp reads.
+    let is_applied = match kind {
+        "llama3" => ["llama", "mistral"].contains(&config.family()),
+        "longrope" | "su" => config.family() == "phi3",
+        _ => true,
     };
-    if !is_read {
-        return Err(config.problem(format!("{model} cannot apply a rope_scaling of {kind}")));
+    if !is_applied {
+        return Err(
+            config.problem(format!("{implementation} cannot apply a rope_scaling of {kind}"))
+        );
     }
-    for (option, default) in options {
-        config.require_value(
-            &format!("rope_scaling.{option}"),
-            &scaling[option],
-            default,
-            model,
-        )?;
+    // Our GGUF does not hold these options, so llama.cpp runs with their defaults.
+    let defaults = match kind {
+        "longrope" | "su" => vec![("attention_factor", Value::Null)],
+        "yarn" => vec![
+            ("attention_factor", Value::Null),
+            ("mscale_all_dim", Value::Null),
+            ("beta_fast", 32.into()),
+            ("beta_slow", 1.into()),
+            ("truncate", true.into()),
+        ],
+        _ => Vec::new(),
+    };
+    for (option, default) in defaults {
+        let key = format!("rope_scaling.{option}");
+        config.require_value(&key, &scaling[option], default, implementation)?;
     }
     Ok(())
 }

@@ -1,264 +1,220 @@
-//! A Hugging Face tokenizer as GGUF metadata.
+//! Turns a Hugging Face tokenizer into GGUF metadata.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
 use serde_json::Value as Json;
 
+use super::tokenizer_json::TokenizerJson;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::local::{CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, TOKENIZER, TOKENIZER_CONFIG};
-use crate::model::{Config, ModelFiles};
+use crate::model::checkpoint::{CHAT_TEMPLATE, CHAT_TEMPLATE_JSON, TOKENIZER_CONFIG};
+use crate::model::config::Config;
+use crate::model::local::ModelFiles;
 use crate::native::gguf::Value;
 
-// llama.cpp's `llama_token_type`.
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
-const BYTE: i32 = 6;
+/// llama.cpp's `llama_token_type`.
+#[derive(Clone, Copy, PartialEq)]
+enum TokenType {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
 
-/// llama.cpp has the splitting rules built in, by name. These are the patterns behind the names.
-#[rustfmt::skip]
-const SPLIT_PATTERNS: [(&str, &str); 3] = [
-    ("llama-bpe", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"),
-    ("qwen2", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"),
-    ("tekken", r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"),
-];
+struct Token {
+    text: String,
+    kind: TokenType,
+}
 
+/// A checkpoint's tokenizer, gathered from its several files.
 pub struct Tokenizer {
+    /// The path of tokenizer.json, for error messages.
     pub path: PathBuf,
-    pub definition: Definition,
-    /// tokenizer_config.json.
+    pub definition: TokenizerJson,
+    /// The content of tokenizer_config.json, with the chat template added if that has its own file.
     pub settings: Json,
-}
-
-/// tokenizer.json.
-#[derive(Deserialize)]
-pub struct Definition {
-    model: Bpe,
-    #[serde(default)]
-    added_tokens: Vec<AddedToken>,
-    #[serde(default)]
-    normalizer: Json,
-    #[serde(default)]
-    pre_tokenizer: Json,
-    #[serde(default)]
-    post_processor: Json,
-}
-
-#[derive(Deserialize)]
-struct Bpe {
-    vocab: HashMap<String, u32>,
-    merges: Vec<Merge>,
-    #[serde(default)]
-    byte_fallback: bool,
-    unk_token: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Joined(String),
-    Pair(String, String),
-}
-
-impl Merge {
-    fn halves(&self) -> (&str, &str) {
-        match self {
-            Self::Joined(both) => both.split_once(' ').unwrap_or((both, "")),
-            Self::Pair(left, right) => (left, right),
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    id: u32,
-    content: String,
-    special: bool,
-    #[serde(default)]
-    rstrip: bool,
-}
-
-/// The steps of a stage, which is absent, one step, or a sequence.
-fn steps(stage: &Json) -> Vec<&Json> {
-    match ["pretokenizers", "normalizers", "processors"]
-        .iter()
-        .find_map(|key| stage[key].as_array())
-    {
-        Some(sequence) => sequence.iter().flat_map(steps).collect(),
-        None => Vec::from_iter(stage.is_object().then_some(stage)),
-    }
 }
 
 fn read_if_present(path: &Path) -> Result<serde_json::Map<String, Json>> {
     if path.exists() { files::read_json(path) } else { Ok(serde_json::Map::new()) }
 }
 
+/// The metadata entry `tokenizer.ggml.KEY`.
+fn entry(key: &str, value: Value) -> (String, Value) {
+    (format!("tokenizer.ggml.{key}"), value)
+}
+
 impl Tokenizer {
-    pub fn read(model: &ModelFiles) -> Result<Self> {
-        let path = model.beside(TOKENIZER);
-        let mut settings = read_if_present(&model.beside(TOKENIZER_CONFIG))?;
+    pub fn read(checkpoint: &ModelFiles) -> Result<Self> {
+        let path = checkpoint.tokenizer();
+        let mut settings = read_if_present(&checkpoint.beside(TOKENIZER_CONFIG))?;
         // `transformers` prefers the Jinja file to the tokenizer's config. chat_template.json is
         // written for prompts with images, so it comes last, as in llama.cpp's converter.
-        let jinja = model.beside(CHAT_TEMPLATE);
+        let jinja = checkpoint.beside(CHAT_TEMPLATE);
         if jinja.exists() {
             settings.insert("chat_template".into(), files::read_text(&jinja)?.into());
         } else if settings.get("chat_template").is_none_or(Json::is_null) {
-            let mut older = read_if_present(&model.beside(CHAT_TEMPLATE_JSON))?;
-            settings.extend(older.remove_entry("chat_template"));
+            let mut older_file = read_if_present(&checkpoint.beside(CHAT_TEMPLATE_JSON))?;
+            if let Some(template) = older_file.remove("chat_template") {
+                settings.insert("chat_template".into(), template);
+            }
         }
         Ok(Self { definition: files::read_json(&path)?, settings: settings.into(), path })
     }
 
-    /// `size` is the number of rows in the embedding table.
-    pub fn metadata(&self, config: &Config, size: u32) -> Result<Vec<(String, Value)>> {
-        let Definition { model, post_processor, .. } = &self.definition;
-        let (tokens, kinds) = self.tokens(size);
-        let mut metadata =
-            if model.byte_fallback { self.sentencepiece(&tokens) } else { self.byte_level()? };
-
-        // The token that the tokenizer itself puts first, if it puts any.
-        let leading = steps(post_processor)
-            .into_iter()
-            .find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str());
-        let id_of = |role: &str| {
-            let named = &self.settings[format!("{role}_token")];
-            let text =
-                leading.filter(|_| role == "bos").or(named.as_str()).or(named["content"].as_str());
-            let by_text = text.and_then(|text| tokens.iter().position(|token| token == text));
-            let configured = config
-                .get(&format!("{role}_token_id"))
-                .and_then(|id| id.get(0).unwrap_or(id).as_u64());
-            by_text
-                .map(|id| id as u64)
-                .or(configured)
-                .filter(|&id| id < size.into())
-                .map(|id| id as u32)
+    /// All `tokenizer.*` keys. `vocab_size` is the number of rows in the model's embedding table.
+    pub fn metadata(&self, config: &Config, vocab_size: u32) -> Result<Vec<(String, Value)>> {
+        let tokens = self.tokens(vocab_size);
+        let mut metadata = if self.definition.model.byte_fallback {
+            self.sentencepiece_metadata(&tokens)
+        } else {
+            self.byte_level_metadata()?
         };
-        for (role, key) in [
+
+        for (role, gguf_key) in [
             ("bos", "bos_token_id"),
             ("eos", "eos_token_id"),
             ("unk", "unknown_token_id"),
             ("pad", "padding_token_id"),
         ] {
-            metadata.extend(id_of(role).map(|id| (key, Value::U32(id))));
+            if let Some(id) = self.special_token_id(role, &tokens, config) {
+                metadata.push(entry(gguf_key, Value::U32(id)));
+            }
         }
-        let adds_bos =
-            id_of("bos").is_some() && (leading.is_some() || self.settings["add_bos_token"] == true);
-        metadata.extend([
-            ("add_bos_token", Value::Bool(adds_bos)),
-            ("token_type", Value::I32s(kinds)),
-            ("tokens", Value::Texts(tokens)),
-        ]);
+        let has_bos = self.special_token_id("bos", &tokens, config).is_some();
+        let wants_bos =
+            self.definition.leading_token().is_some() || self.settings["add_bos_token"] == true;
+        metadata.push(entry("add_bos_token", Value::Bool(has_bos && wants_bos)));
 
-        let template = self
-            .chat_template()
-            .map(|template| ("tokenizer.chat_template".to_owned(), Value::Text(template.into())));
-        Ok(metadata
-            .into_iter()
-            .map(|(key, value)| (format!("tokenizer.ggml.{key}"), value))
-            .chain(template)
-            .collect())
+        let types = tokens.iter().map(|token| token.kind as i32).collect();
+        let texts = tokens.into_iter().map(|token| token.text).collect();
+        metadata.push(entry("token_type", Value::I32s(types)));
+        metadata.push(entry("tokens", Value::Texts(texts)));
+        if let Some(template) = self.chat_template() {
+            metadata.push(("tokenizer.chat_template".into(), Value::Text(template.into())));
+        }
+        Ok(metadata)
     }
 
     /// Whether whitespace after special tokens is dropped, as Phi-3's tokenizer does it.
-    pub fn strips_like_phi3(&self) -> bool {
+    pub fn strips_whitespace_like_phi3(&self) -> bool {
         let added = &self.definition.added_tokens;
-        let has = |text: &&str| added.iter().any(|token| token.content == *text);
-        added.iter().any(|token| token.rstrip)
-            && ["<s>", "</s>", "<unk>", "<|endoftext|>"].iter().all(has)
+        let has_token = |text: &str| added.iter().any(|token| token.content == text);
+        // llama.cpp's rule for Phi-3 refers to these four tokens, so all of them must exist.
+        let has_phi3_tokens = ["<s>", "</s>", "<unk>", "<|endoftext|>"].into_iter().all(has_token);
+        has_phi3_tokens && added.iter().any(|token| token.rstrip)
     }
 
+    /// The id of the token that has a role such as "eos". The tokenizer's files name the token by its
+    /// text. Only if they do not, the id in the model's config counts.
+    fn special_token_id(&self, role: &str, tokens: &[Token], config: &Config) -> Option<u32> {
+        if let Some(text) = self.special_token_text(role)
+            && let Some(id) = tokens.iter().position(|token| token.text == text)
+        {
+            return Some(id as u32);
+        }
+        // A config may list several ids for one role. The first is the main one.
+        let one_or_several = config.get(&format!("{role}_token_id"))?;
+        let id = one_or_several.get(0).unwrap_or(one_or_several).as_u64()?;
+        if id < tokens.len() as u64 { Some(id as u32) } else { None }
+    }
+
+    fn special_token_text(&self, role: &str) -> Option<&str> {
+        // The token that really starts each input counts as BOS, whatever the settings say.
+        if role == "bos"
+            && let Some(text) = self.definition.leading_token()
+        {
+            return Some(text);
+        }
+        let text_or_object = &self.settings[format!("{role}_token")];
+        text_or_object.as_str().or(text_or_object["content"].as_str())
+    }
+
+    /// The settings hold either one template, or a list of named ones.
     fn chat_template(&self) -> Option<&str> {
         match &self.settings["chat_template"] {
-            Json::Array(named) => {
-                named.iter().find(|entry| entry["name"] == "default")?["template"].as_str()
+            Json::Array(templates) => {
+                let default = templates.iter().find(|template| template["name"] == "default")?;
+                default["template"].as_str()
             }
             single => single.as_str(),
         }
     }
 
-    /// The text and type of each row. Tables are often padded beyond the tokenizer's last id.
-    fn tokens(&self, size: u32) -> (Vec<String>, Vec<i32>) {
-        let Definition { model, added_tokens, .. } = &self.definition;
-        let mut rows: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
-        let added = added_tokens.iter().map(|token| {
-            (&token.content, token.id, if token.special { CONTROL } else { USER_DEFINED })
-        });
-        for (text, id, kind) in
-            model.vocab.iter().map(|(text, &id)| (text, id, NORMAL)).chain(added)
-        {
-            let Some(row) = rows.get_mut(id as usize) else { continue };
-            *row = match kind {
-                _ if model.unk_token.as_ref() == Some(text) => (text.clone(), UNKNOWN),
-                _ if model.byte_fallback && text.len() == 6 && text.starts_with("<0x") => {
-                    (text.clone(), BYTE)
-                }
-                // llama.cpp matches these against the raw text, before spaces are replaced.
-                USER_DEFINED if model.byte_fallback => (text.replace('▁', " "), kind),
-                _ => (text.clone(), kind),
-            };
+    /// A token for each row of the embedding table. The table is often padded beyond the tokenizer's
+    /// last id, and those rows get placeholders.
+    fn tokens(&self, vocab_size: u32) -> Vec<Token> {
+        let placeholder = |id| Token { text: format!("[PAD{id}]"), kind: TokenType::Unused };
+        let mut tokens = Vec::from_iter((0..vocab_size).map(placeholder));
+        for (text, &id) in &self.definition.model.vocab {
+            if let Some(token) = tokens.get_mut(id as usize) {
+                *token = self.gguf_token(text, TokenType::Normal);
+            }
         }
-        rows.into_iter().unzip()
+        for added in &self.definition.added_tokens {
+            let kind = if added.special { TokenType::Control } else { TokenType::UserDefined };
+            if let Some(token) = tokens.get_mut(added.id as usize) {
+                *token = self.gguf_token(&added.content, kind);
+            }
+        }
+        tokens
     }
 
-    /// llama.cpp merges by the score of the result, so an earlier merge gets a higher score.
-    fn sentencepiece(&self, tokens: &[String]) -> Vec<(&'static str, Value)> {
-        let Definition { model, normalizer, pre_tokenizer, .. } = &self.definition;
+    /// A token as llama.cpp expects it. It gets `usual_kind` unless its text calls for another.
+    fn gguf_token(&self, text: &str, usual_kind: TokenType) -> Token {
+        let model = &self.definition.model;
+        let mut token = Token { text: text.to_owned(), kind: usual_kind };
+        let looks_like_a_byte = text.starts_with("<0x") && text.len() == "<0x41>".len();
+        if model.unk_token.as_deref() == Some(text) {
+            token.kind = TokenType::Unknown;
+        } else if model.byte_fallback && looks_like_a_byte {
+            token.kind = TokenType::Byte;
+        } else if model.byte_fallback && usual_kind == TokenType::UserDefined {
+            // SentencePiece writes a space as `▁`, but llama.cpp looks for these tokens in raw text.
+            token.text = text.replace('▁', " ");
+        }
+        token
+    }
+
+    /// llama.cpp's SentencePiece tokenizer takes no list of merges. It merges the pair whose result
+    /// has the highest score, so a token's score is minus the rank of the first merge that makes it.
+    fn sentencepiece_metadata(&self, tokens: &[Token]) -> Vec<(String, Value)> {
+        let merges = &self.definition.model.merges;
         let mut ranks = HashMap::new();
-        for (rank, merge) in model.merges.iter().enumerate() {
+        for (rank, merge) in merges.iter().enumerate() {
             let (left, right) = merge.halves();
             ranks.entry(format!("{left}{right}")).or_insert(rank);
         }
-        let scores =
-            tokens.iter().map(|token| -(*ranks.get(token).unwrap_or(&model.merges.len()) as f32));
-        let prefixes = |step: &Json| {
-            step["type"] == "Prepend"
-                || (step["type"] == "Metaspace" && step["prepend_scheme"] != "never")
-        };
-        let adds_space = steps(normalizer).into_iter().chain(steps(pre_tokenizer)).any(prefixes);
+        let mut scores = Vec::new();
+        for token in tokens {
+            let rank = ranks.get(&token.text).copied().unwrap_or(merges.len());
+            scores.push(-(rank as f32));
+        }
         vec![
-            ("model", Value::Text("llama".into())),
-            ("scores", Value::F32s(scores.collect())),
-            ("add_space_prefix", Value::Bool(adds_space)),
+            entry("model", Value::Text("llama".into())),
+            entry("scores", Value::F32s(scores)),
+            entry("add_space_prefix", Value::Bool(self.definition.adds_space_prefix())),
         ]
     }
 
-    fn byte_level(&self) -> Result<Vec<(&'static str, Value)>> {
-        let splits_like_gpt2 =
-            |step: &Json| step["type"] == "ByteLevel" && step["use_regex"] != false;
-        let rule = match steps(&self.definition.pre_tokenizer).as_slice() {
-            [only] if splits_like_gpt2(only) => Some("gpt-2"),
-            [digits, rest] if digits["individual_digits"] == true && splits_like_gpt2(rest) => {
-                Some("smollm")
-            }
-            [split, rest] if rest["type"] == "ByteLevel" && !splits_like_gpt2(rest) => {
-                let pattern = split["pattern"]["Regex"].as_str();
-                SPLIT_PATTERNS
-                    .iter()
-                    .find(|(_, known)| pattern == Some(known))
-                    .map(|(name, _)| *name)
-            }
-            _ => None,
+    /// The keys for a tokenizer that merges bytes, as GPT-2's does.
+    fn byte_level_metadata(&self) -> Result<Vec<(String, Value)>> {
+        let Some(pre_tokenizer) = self.definition.pre_tokenizer_name() else {
+            let problem = "its pre_tokenizer is none that llm-dyno can name to llama.cpp";
+            return Err(Error::bad_file(&self.path, problem));
         };
-        let rule = rule.ok_or_else(|| {
-            Error::bad_file(
-                &self.path,
-                "its pre_tokenizer is none that llm-dyno can name to llama.cpp",
-            )
-        })?;
-        let merges = self.definition.model.merges.iter().map(Merge::halves);
+        let mut merges = Vec::new();
+        for merge in &self.definition.model.merges {
+            let (left, right) = merge.halves();
+            merges.push(format!("{left} {right}"));
+        }
         Ok(vec![
-            ("model", Value::Text("gpt2".into())),
-            ("pre", Value::Text(rule.into())),
-            (
-                "merges",
-                Value::Texts(merges.map(|(left, right)| format!("{left} {right}")).collect()),
-            ),
+            entry("model", Value::Text("gpt2".into())),
+            entry("pre", Value::Text(pre_tokenizer.into())),
+            entry("merges", Value::Texts(merges)),
         ])
     }
 }

@@ -9,7 +9,7 @@ use crate::files;
 
 const HUGGING_FACE: &str = "https://huggingface.co";
 
-/// Adds to `HF_TOKEN` and `HF_HUB_OFFLINE`.
+/// How to reach the hub. The variables `HF_TOKEN` and `HF_HUB_OFFLINE` apply as well.
 #[derive(Clone, Default)]
 pub struct HubAccess {
     pub token: Option<String>,

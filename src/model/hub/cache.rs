@@ -28,7 +28,8 @@ fn roots() -> Vec<PathBuf> {
     roots
 }
 
-/// In llama.cpp's order. hf-hub's own function would take an empty variable for the current folder.
+/// The variables are tried in llama.cpp's order. hf-hub's own function for this would take an empty
+/// variable for the current folder.
 fn hugging_face_root() -> PathBuf {
     let places = [
         ("HF_HUB_CACHE", ""),

@@ -173,7 +173,7 @@ impl Client {
         Ok(Transfer { start, chunks })
     }
 
-    /// Leaves a file in the hub's Xet storage to hf-hub, which speaks that protocol. The crate
+    /// The hub keeps large files in a chunked storage called Xet, whose protocol hf-hub speaks. The crate
     /// finds `HF_TOKEN` by itself, so it must not be used for any endpoint but Hugging Face's.
     fn start_xet_transfer(
         &self,

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::record::Origin;
 use crate::units::Bytes;
 
-/// Far more than any repository has. It ends a listing whose pages go in a circle.
+/// No repository's listing has nearly this many pages. The limit ends one that goes in a circle.
 const MAX_PAGES: usize = 1000;
 
 /// The files of one commit.
@@ -51,6 +51,7 @@ struct TreeEntry {
 
 #[derive(Deserialize)]
 struct Content {
+    /// Git's "object id", which is a hash of the content.
     oid: String,
     #[serde(default)]
     size: Bytes,
@@ -84,7 +85,7 @@ fn resolve(client: &Client, model: &HubModel) -> Result<Branch, Failure> {
     }
 }
 
-/// llama.cpp's choice: `main`, or else the first branch.
+/// Picks a branch as llama.cpp does: `main`, or else the first one.
 fn default_branch(client: &Client, model: &HubModel) -> Result<Option<Branch>, Failure> {
     let refs: Refs = client.get_json(&api_url(client, model, &["refs"]))?.content;
     let main = refs.branches.iter().position(|branch| branch.name == MAIN_BRANCH);

@@ -12,14 +12,14 @@ use super::retry::{FULL_WAIT, SHORT_WAIT};
 use super::select::{self, Choice};
 use super::{download, listing};
 use crate::error::{Error, Result};
-use crate::model::ModelFiles;
-use crate::model::local::CONFIG;
-use crate::model::manifest::FileSet;
+use crate::model::checkpoint::CONFIG;
+use crate::model::local::ModelFiles;
+use crate::model::manifest::stored::FileSet;
 use crate::model::purpose::Purpose;
 use crate::progress::Progress;
 use crate::record::{Format, Origin};
 
-pub(in crate::model) struct Hub<'a> {
+pub struct Hub<'a> {
     pub access: &'a HubAccess,
     pub progress: Progress,
     /// What the model is wanted for. Weights that cannot serve it are not downloaded.

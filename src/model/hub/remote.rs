@@ -15,9 +15,9 @@ use crate::units::{Bytes, Sha256};
 /// How the hub identifies a file's content. Its cache names blobs by this.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Digest {
-    /// Of a large file, such as weights.
+    /// A large file, such as weights, is identified by its SHA-256.
     Sha256(Sha256),
-    /// Git's SHA-1, of a file that is small enough to live in Git itself.
+    /// A file that is small enough to live in Git itself is identified by Git's SHA-1.
     GitBlob([u8; 20]),
 }
 
@@ -46,10 +46,11 @@ pub(super) fn is_commit(revision: &str) -> bool {
 
 #[derive(Clone, Debug)]
 pub(super) struct RemoteFile {
-    /// From the root of the repository.
+    /// The path starts at the root of the repository.
     pub path: String,
     pub size: Bytes,
-    /// Unknown if the hub hides it (the file is gated), or if the cache holds copies and not links.
+    /// The digest is unknown if the hub hides it (the file is gated), or if the cache holds copies
+    /// and not links.
     pub digest: Option<Digest>,
 }
 

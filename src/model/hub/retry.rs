@@ -13,7 +13,7 @@ const MAX_FAILURES: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// The hub counts requests in windows of five minutes, so its limit is lifted within this time.
 pub(super) const FULL_WAIT: Duration = Duration::from_secs(310);
-/// For when the cache has the model, so that waiting could only bring a newer commit.
+/// This shorter wait applies when the cache has the model, so that waiting could only bring a newer commit.
 pub(super) const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 /// How long the server asks us to wait. If it says so in two ways, the longer time counts.

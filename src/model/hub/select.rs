@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 
 use super::name::HubModel;
 use super::remote::RemoteFile;
-use crate::model::Quant;
-use crate::model::local::{COMPANIONS, CONFIG, SINGLE_FILE, shard_names};
+use crate::model::checkpoint::{COMPANIONS, CONFIG, SINGLE_FILE};
+use crate::model::local::shard_names;
+use crate::native::quantizer::Quant;
 
 /// What llama.cpp looks for, in this order, when no quant is named.
 const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];

@@ -9,7 +9,7 @@ use crate::units::{Bytes, Sha256};
 
 #[derive(Debug, PartialEq)]
 pub struct Checksum {
-    /// Empty where a file holds a bare hash.
+    /// The name is empty if the line has only a hash.
     pub name: String,
     pub sha256: Sha256,
     pub size: Option<Bytes>,

@@ -11,7 +11,9 @@ use super::stored::{FileEntry, FileSet, Manifest, Root, TensorEntry};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::model::hub::cache;
-use crate::model::{ModelFiles, Output, hash, local};
+use crate::model::local::ModelFiles;
+use crate::model::output::Output;
+use crate::model::{hash, headers};
 use crate::progress::Progress;
 use crate::record::Origin;
 
@@ -27,12 +29,12 @@ pub enum Detail {
 }
 
 pub(super) fn hash_tensors(path: &Path, bar: &ProgressBar) -> Result<Vec<TensorEntry>> {
-    let entry = |tensor: &local::StoredTensor| {
+    let entry = |tensor: &headers::StoredTensor| {
         let sha256 = hash::of_range(path, tensor.bytes.clone(), bar)?;
         Ok(TensorEntry { name: tensor.name.clone(), kind: tensor.kind.clone(), sha256 })
     };
     bar.inc_length(files::size(path)?.0);
-    hash::in_parallel(&local::tensors_in(path)?, entry).into_iter().collect()
+    hash::in_parallel(&headers::tensors_in(path)?, entry).into_iter().collect()
 }
 
 /// If all files are from one commit in the hub's cache: that commit, and their paths in it.
@@ -51,7 +53,7 @@ fn in_one_commit(paths: &[PathBuf]) -> Option<(Origin, Vec<String>)> {
 
 impl FileSet {
     /// Describes files for a manifest that will be saved in `folder`.
-    pub(in crate::model) fn describe(
+    pub(crate) fn describe(
         paths: &[PathBuf],
         folder: &Path,
         detail: Detail,
@@ -75,7 +77,7 @@ impl FileSet {
 
         let mut entries = Vec::new();
         for (index, path) in paths.iter().enumerate() {
-            let has_tensors = detail == Detail::Tensors && local::sniff(path).is_ok();
+            let has_tensors = detail == Detail::Tensors && headers::detect_format(path).is_ok();
             entries.push(FileEntry {
                 path: names[index].clone(),
                 size_bytes: sizes[index],
@@ -91,7 +93,7 @@ impl FileSet {
 fn files_named_by(path: &Path) -> Result<Vec<PathBuf>> {
     if path.is_dir() {
         files::list(path)
-    } else if local::sniff(path).is_ok() {
+    } else if headers::detect_format(path).is_ok() {
         Ok(ModelFiles::find(path)?.all())
     } else {
         Ok(vec![path.to_owned()])

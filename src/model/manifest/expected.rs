@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::stored::{FileEntry, FileSet, Root, TensorEntry};
 use crate::files;
+use crate::model::checkpoint::COMPANIONS;
 use crate::model::hub::cache::Snapshot;
-use crate::model::local::COMPANIONS;
 use crate::units::{Bytes, Sha256};
 
 /// A file, and what a manifest says of it.

@@ -9,8 +9,9 @@ use super::other_tools;
 use super::stored::{Lineage, Manifest};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::Model;
-use crate::model::local::{self, COMPANIONS, LFS_POINTER};
+use crate::model::checkpoint::COMPANIONS;
+use crate::model::headers::{self, LFS_POINTER};
+use crate::model::identity::Model;
 use crate::units::Sha256;
 
 /// The files that a manifest of any kind expects.
@@ -24,7 +25,7 @@ pub struct Listing {
 impl Listing {
     /// Reads our manifests, checksum files, download manifests, Git LFS pointers and Ollama's manifests.
     pub fn read(path: &Path) -> Result<Self> {
-        if local::sniff(path).is_ok() {
+        if headers::detect_format(path).is_ok() {
             return Err(Error::bad_file(
                 path,
                 "this is a model; give its manifest or checksum file",

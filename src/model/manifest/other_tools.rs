@@ -37,7 +37,7 @@ fn places_of(name: &str, folder: &Path) -> [PathBuf; 2] {
 #[derive(Deserialize)]
 struct Download {
     filename: String,
-    /// From the root of a Git repository, which is the manifest's folder or one above it.
+    /// This path starts at the root of a Git repository, which is the manifest's folder or one above it.
     relative_local_path: Option<String>,
     sha256: Sha256,
     size_bytes: Option<Bytes>,
@@ -59,10 +59,11 @@ pub(super) fn from_download(json: Value, path: &Path) -> Result<Vec<Expected>, S
 pub(super) fn from_ollama(json: Value, path: &Path) -> Result<Vec<Expected>, String> {
     let manifest: OllamaManifest =
         serde_json::from_value(json).map_err(|cause| cause.to_string())?;
-    let stores = match folders_upwards(path).into_iter().find(|it| it.join("blobs").is_dir()) {
-        Some(own_store) => vec![own_store],
-        None => ollama::stores(),
-    };
+    let stores =
+        match folders_upwards(path).into_iter().find(|folder| folder.join("blobs").is_dir()) {
+            Some(own_store) => vec![own_store],
+            None => ollama::stores(),
+        };
     let mut in_each_store = Vec::new();
     for store in &stores {
         in_each_store.push(manifest.blobs(path, store).map_err(|error| error.to_string())?);
@@ -99,7 +100,8 @@ fn file_beside_pointer(pointer: &Path) -> Option<PathBuf> {
 /// Where Git LFS keeps a file's content, in the repository that holds the pointer.
 fn lfs_object(pointer: &Path, sha256: Sha256) -> PathBuf {
     let folders = folders_upwards(pointer);
-    let repository = folders.iter().find(|it| it.join(".git").exists()).unwrap_or(&folders[0]);
+    let repository =
+        folders.iter().find(|folder| folder.join(".git").exists()).unwrap_or(&folders[0]);
     let hex = sha256.to_string();
     repository.join(format!(".git/lfs/objects/{}/{}/{hex}", &hex[..2], &hex[2..4]))
 }

@@ -7,9 +7,10 @@ use super::listing::Listing;
 use super::stored::Lineage;
 use super::verify::{Finding, Verdict, check, verify};
 use crate::error::{Error, Result};
-use crate::files::{self, Workshop};
+use crate::files::{self, StagingDir};
+use crate::model::local::ModelFiles;
 use crate::model::output::tool_version;
-use crate::model::{ModelFiles, Recipe};
+use crate::model::quantize::Recipe;
 use crate::progress::Progress;
 use crate::system::default_threads;
 
@@ -24,7 +25,9 @@ pub fn rebuild(listing: &Listing, progress: Progress) -> Result<Vec<Finding>> {
     let sources = source.expected(&listing.path);
     let imatrix = imatrix.as_ref().and_then(|files| files.expected(&listing.path).pop());
     let mut inputs = sources.clone();
-    inputs.extend(imatrix.clone());
+    if let Some(imatrix) = &imatrix {
+        inputs.push(imatrix.clone());
+    }
     let mut findings = verify(&inputs, progress);
     if findings.iter().any(|finding| finding.status != Verdict::Ok) {
         return Ok(findings);
@@ -35,7 +38,7 @@ pub fn rebuild(listing: &Listing, progress: Progress) -> Result<Vec<Finding>> {
 
     // The staging folder is removed again when this function returns.
     let name = format!("rebuild-{}", result.sha256.short());
-    let staging = Workshop::beside(&files::cache_folder().join(name))?;
+    let staging = StagingDir::beside(&files::cache_folder().join(name))?;
     let rebuilt = staging.folder().join("draft");
     let recipe = Recipe {
         options: options.clone(),

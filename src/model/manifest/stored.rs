@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::{Quant, QuantizeOptions};
+use crate::native::quantizer::{Quant, QuantizeOptions};
 use crate::record::{Format, LayerCut, Origin};
 use crate::units::{Bytes, Sha256};
 
@@ -62,7 +62,7 @@ pub struct TensorEntry {
     pub sha256: Sha256,
 }
 
-/// How a model was made.
+/// How a model was made: by which command and version, from which files, and with which options.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "lowercase")]
 pub enum Lineage {
@@ -78,7 +78,7 @@ pub enum Lineage {
         quant: Quant,
         format: Format,
         layers: Option<u32>,
-        /// Set if `layers` is fewer than the real model's.
+        /// This is set if the model has fewer layers than the real one.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         cut: Option<LayerCut>,
         seed: u64,
@@ -87,7 +87,7 @@ pub enum Lineage {
 
 impl Lineage {
     /// A hash of everything that decides the model's bytes. The paths of its sources play no part.
-    pub(in crate::model) fn key(&self) -> Sha256 {
+    pub(crate) fn key(&self) -> Sha256 {
         let hashes = |set: &FileSet| Vec::from_iter(set.files.iter().map(|file| file.sha256));
         let recipe = match self {
             Self::Quantize { tool, source, imatrix, options } => {
@@ -100,7 +100,7 @@ impl Lineage {
 }
 
 impl Manifest {
-    pub(in crate::model) fn new(contents: FileSet, lineage: Option<Lineage>) -> Self {
+    pub(crate) fn new(contents: FileSet, lineage: Option<Lineage>) -> Self {
         Self { format: FORMAT.to_owned(), version: VERSION, contents, lineage }
     }
 

@@ -11,7 +11,7 @@ use super::expected::Expected;
 use super::stored::TensorEntry;
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::{hash, local};
+use crate::model::{hash, headers};
 use crate::progress::Progress;
 use crate::units::{Bytes, Sha256};
 
@@ -24,7 +24,7 @@ const NAMED_TENSORS: usize = 8;
 pub enum Verdict {
     Ok,
     Mismatch,
-    /// Absent or unreadable.
+    /// The file is absent or cannot be read.
     Missing,
 }
 
@@ -103,7 +103,7 @@ fn why_not_a_model(path: &Path) -> Option<String> {
     if extension != "gguf" && extension != "safetensors" {
         return None;
     }
-    match local::sniff(path) {
+    match headers::detect_format(path) {
         Err(Error::BadFile { problem, .. }) => Some(problem),
         _ => None,
     }

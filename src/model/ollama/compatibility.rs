@@ -17,9 +17,9 @@ enum Sign {
     EmbeddedEncoder,
     TensorStartsWith(&'static str),
     TensorEndsWith(&'static str),
-    /// A key of the architecture that llama.cpp needs.
+    /// The file lacks this key of its architecture, which llama.cpp needs.
     LacksKey(&'static str),
-    /// A value that llama.cpp would silently do without, because it reads another key.
+    /// Ollama stores a value under another key, so llama.cpp would silently do without it.
     RenamedKey {
         ollama: &'static str,
         llama_cpp: &'static str,
@@ -36,7 +36,7 @@ fn signs_for(architecture: &str) -> &'static [Sign] {
         | "qwen25vl" => &[OwnName],
         "gemma3" => &[
             EmbeddedEncoder,
-            // EmbeddingGemma, which is an architecture of its own in llama.cpp.
+            // This tensor marks EmbeddingGemma, which is an architecture of its own in llama.cpp.
             TensorStartsWith("dense.0."),
             LacksKey("attention.layer_norm_rms_epsilon"),
             RenamedKey { ollama: "rope.global.freq_base", llama_cpp: "rope.freq_base" },
@@ -74,7 +74,8 @@ impl Sign {
             Self::OwnName => Some(format!("llama.cpp has no architecture named {architecture}")),
             Self::EmbeddedEncoder => {
                 let prefixes = ["v.", "a.", "mm.", "model.vision_tower."];
-                let name = names.find(|name| prefixes.iter().any(|it| name.starts_with(it)))?;
+                let name =
+                    names.find(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))?;
                 Some(format!("it holds a vision or audio model ({name}) beside the language model"))
             }
             Self::TensorStartsWith(start) => {

@@ -72,7 +72,7 @@ pub(super) struct Layer {
 pub struct OllamaManifest {
     #[serde(default, deserialize_with = "optional_layer")]
     pub(super) config: Option<Layer>,
-    /// Null for a model that runs in Ollama's cloud.
+    /// This is null for a model that runs in Ollama's cloud.
     layers: Option<Vec<Layer>>,
     #[serde(default)]
     runner: String,
@@ -112,10 +112,11 @@ impl OllamaManifest {
 
     /// The blob that this entry of a list refers to, unless the entry is written out.
     fn reference(&self) -> Option<Digest> {
-        self.digest.filter(|_| self.config.is_none() && self.layers().is_empty())
+        let is_written_out = self.config.is_some() || !self.layers().is_empty();
+        if is_written_out { None } else { self.digest }
     }
 
-    /// Ollama pulls only the variant that it will run, so a list's others are usually absent.
+    /// Whether this entry of a list has been pulled. Ollama pulls only the variant that it will run.
     fn is_in(&self, store: &Path) -> bool {
         self.reference().is_none_or(|digest| digest.path_in(store).exists())
     }
@@ -151,7 +152,7 @@ impl OllamaManifest {
         let entries = self.manifests.as_deref().unwrap_or(std::slice::from_ref(self));
         let any_is_pulled = entries.iter().any(|entry| entry.is_in(store));
         for entry in entries {
-            // With no variant at all, each is listed, so that they are reported as missing.
+            // If no variant has been pulled, all are listed, so that they are reported as missing.
             if any_is_pulled && !entry.is_in(store) {
                 continue;
             }

@@ -1,4 +1,4 @@
-//! From the name of an Ollama model to the blobs that hold its weights.
+//! Finds the blobs that hold the weights of a named Ollama model.
 
 use std::path::Path;
 
@@ -9,14 +9,15 @@ use super::location::{Location, locate};
 use super::manifest::{Digest, OllamaManifest, wrong_hash};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::model::{ModelFiles, hash, local};
+use crate::model::local::ModelFiles;
+use crate::model::{hash, headers};
 use crate::native::gguf::Header;
 use crate::progress::Progress;
 use crate::record::Format;
 use crate::units::Sha256;
 
 const GGUF_LAYER: &str = "application/vnd.ollama.image.model";
-/// A model for Ollama's MLX runner has many of these, and no GGUF.
+/// A model for Ollama's MLX runner has many layers of this type, and no GGUF.
 const TENSOR_LAYER: &str = "application/vnd.ollama.image.tensor";
 const ADAPTER_LAYER: &str = "application/vnd.ollama.image.adapter";
 
@@ -64,7 +65,7 @@ pub fn find(name: &str, progress: Progress) -> Result<Weights> {
     }
     for shard in &shards {
         let blob = shard.path_in(&store);
-        if local::sniff(&blob)? != Format::Gguf {
+        if headers::detect_format(&blob)? != Format::Gguf {
             return Err(Error::bad_file(&blob, "the blob is not a GGUF"));
         }
     }

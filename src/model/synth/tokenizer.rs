@@ -1,49 +1,86 @@
-//! A byte-level tokenizer of any size, with a chat template.
+//! The tokenizer of a synthetic model: a byte-level one of any size, with a ChatML template.
+
+use std::collections::VecDeque;
 
 use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-const SPECIAL: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+/// These tokens come first in the vocabulary, so their places here are their ids.
+const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 pub const BOS: u32 = 1;
 pub const EOS: u32 = 2;
-/// The special tokens, every byte, and one merge, without which llama.cpp loads no BPE.
-pub const SMALLEST: u32 = SPECIAL.len() as u32 + 256 + 1;
+/// The vocabulary needs the special tokens, a token for each byte, and one merged token, because
+/// llama.cpp does not load a byte-level tokenizer that has no merges.
+pub const MIN_VOCAB_SIZE: u32 = SPECIAL_TOKENS.len() as u32 + 256 + 1;
 
-const TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+/// A byte-level tokenizer writes each byte as a printable character. This one stands for a space.
+const SPACE: char = 'Ġ';
+
+const CHAT_TEMPLATE: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// tokenizer.json. Ever longer runs of letters fill it up, so that any token that is drawn has a text.
-pub fn definition(size: u32) -> Value {
-    let mut bytes = Vec::from_iter(ByteLevel::alphabet());
-    bytes.sort_unstable();
-    let mut tokens: Vec<String> =
-        SPECIAL.map(String::from).into_iter().chain(bytes.into_iter().map(String::from)).collect();
-    // `Ġ` is a space.
-    let mut stems: std::collections::VecDeque<String> =
-        std::iter::once('Ġ').chain('a'..='z').map(String::from).collect();
-    let mut merges = Vec::new();
-    while let Some(stem) = stems.pop_front() {
-        for letter in ('a'..='z').take(size as usize - tokens.len()) {
-            merges.push(format!("{stem} {letter}"));
-            tokens.push(format!("{stem}{letter}"));
-            stems.push_back(format!("{stem}{letter}"));
-        }
+/// The content of tokenizer.json.
+pub fn definition(vocab_size: u32) -> Value {
+    let mut added_tokens = Vec::new();
+    for (id, text) in SPECIAL_TOKENS.iter().enumerate() {
+        added_tokens.push(json!({
+            "id": id,
+            "content": text,
+            "special": true,
+            "single_word": false,
+            "lstrip": false,
+            "rstrip": false,
+            "normalized": false,
+        }));
     }
-    let added = SPECIAL.iter().zip(0..).map(|(text, id): (_, u32)| {
-        json!({ "id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false })
+    let byte_level = json!({
+        "type": "ByteLevel",
+        "add_prefix_space": false,
+        "trim_offsets": true,
+        "use_regex": true,
     });
-    let byte_level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true });
-    let vocabulary: Map<_, _> = tokens.into_iter().zip((0..size).map(Value::from)).collect();
     json!({
         "version": "1.0",
-        "added_tokens": Vec::from_iter(added),
+        "added_tokens": added_tokens,
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
-        "model": { "type": "BPE", "vocab": vocabulary, "merges": merges },
+        "model": bpe_model(vocab_size as usize),
     })
 }
 
-/// tokenizer_config.json.
+/// The vocabulary and its merges. After the special tokens and the bytes, ever longer runs of letters
+/// fill it up, so that every token that the model may generate has a text.
+fn bpe_model(vocab_size: usize) -> Value {
+    let mut bytes = Vec::from_iter(ByteLevel::alphabet());
+    bytes.sort_unstable();
+    let mut tokens = Vec::from(SPECIAL_TOKENS.map(String::from));
+    tokens.extend(bytes.into_iter().map(String::from));
+
+    // Each token in this queue is extended by every letter, and the results join the queue.
+    let mut prefixes = VecDeque::from([SPACE.to_string()]);
+    prefixes.extend(('a'..='z').map(String::from));
+    let mut merges = Vec::new();
+    while let Some(prefix) = prefixes.pop_front() {
+        let room_left = vocab_size - tokens.len();
+        for letter in ('a'..='z').take(room_left) {
+            merges.push(format!("{prefix} {letter}"));
+            tokens.push(format!("{prefix}{letter}"));
+            prefixes.push_back(format!("{prefix}{letter}"));
+        }
+    }
+
+    let mut ids = Map::new();
+    for (id, token) in tokens.into_iter().enumerate() {
+        ids.insert(token, id.into());
+    }
+    json!({ "type": "BPE", "vocab": ids, "merges": merges })
+}
+
+/// The content of tokenizer_config.json.
 pub fn settings() -> Value {
-    json!({ "bos_token": SPECIAL[BOS as usize], "eos_token": SPECIAL[EOS as usize], "chat_template": TEMPLATE })
+    json!({
+        "bos_token": SPECIAL_TOKENS[BOS as usize],
+        "eos_token": SPECIAL_TOKENS[EOS as usize],
+        "chat_template": CHAT_TEMPLATE,
+    })
 }

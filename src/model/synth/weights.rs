@@ -1,4 +1,4 @@
-//! Random weights that keep activations finite and routing even.
+//! Random weights, scaled so that activations stay finite and tokens spread evenly over the experts.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -7,20 +7,48 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 
-use crate::model::blueprint::{Part, Role};
+use crate::model::layout::{Role, TensorSpec};
 use crate::native::tensor::TensorType;
 
-/// Values that are really quantized for each type and spread. Larger tensors reuse their blocks.
-const POOL: u64 = 1 << 17;
+/// Quantizing billions of values would take long. So only a pool of this many is drawn and quantized,
+/// and any larger tensor is put together from random pieces of that pool.
+const POOL_VALUES: u64 = 1 << 17;
+/// A piece of a pool is one quantized block, but at least this many values.
+const MIN_PIECE_VALUES: u64 = 32;
+/// Pieces are collected into a buffer of about this size before they are written.
+const BUFFER_BYTES: usize = 1 << 20;
 
-/// All layers together add about this much to an embedding of size 1. So a router sees mostly
-/// the token, and no direction that all tokens share.
-const BRANCH: f32 = 0.2;
+/// Embeddings have a standard deviation of 1, and all layers together add only about this much to the
+/// residual stream. A router of experts then sees mostly the token itself. With more, it would see
+/// what all tokens have in common, and send them all to the same experts.
+const ADDED_BY_ALL_LAYERS: f32 = 0.2;
+
+/// A normal distribution.
+#[derive(Clone, Copy)]
+struct Normal {
+    mean: f32,
+    deviation: f32,
+}
+
+impl Normal {
+    /// Draws `count` values, and encodes them as the bytes of a tensor of type `kind`.
+    fn draw(self, count: u64, kind: TensorType, rng: &mut ChaCha8Rng) -> Vec<u8> {
+        let draw_one = |_| self.mean + self.deviation * rng.sample::<f32, _>(StandardNormal);
+        kind.encode(&Vec::from_iter((0..count).map(draw_one)))
+    }
+}
+
+/// All tensors with the same type and standard deviation share one pool.
+#[derive(PartialEq, Eq, Hash)]
+struct PoolKey {
+    kind: TensorType,
+    deviation_bits: u32,
+}
 
 pub struct RandomWeights {
     rng: ChaCha8Rng,
     layers: u32,
-    pools: HashMap<(TensorType, u32), Vec<u8>>,
+    pools: HashMap<PoolKey, Vec<u8>>,
 }
 
 impl RandomWeights {
@@ -28,50 +56,78 @@ impl RandomWeights {
         Self { rng: ChaCha8Rng::seed_from_u64(seed), layers, pools: HashMap::new() }
     }
 
-    /// Writes the part's values, less `offset`.
-    pub fn write(
+    pub fn write_for_gguf(
         &mut self,
-        part: &Part,
+        tensor: &TensorSpec,
         kind: TensorType,
-        offset: f32,
         sink: &mut impl Write,
     ) -> io::Result<()> {
-        let preserving = (part.shape[0] as f32).sqrt().recip();
-        let branch = BRANCH / (self.layers as f32).sqrt();
-        let (mean, spread) = match &part.role {
-            Role::Constant(values) => return sink.write_all(&kind.encode(values)),
-            Role::Embedding => (0.0, 1.0),
-            // The final norm has random signs, or a tied head would always repeat its input.
-            Role::Matrix | Role::Exact | Role::FinalNorm => (0.0, preserving),
-            Role::Output => (0.0, preserving * branch),
-            Role::Norm => (1.0, 0.1),
-            Role::OutputNorm => (branch, 0.1 * branch),
-            Role::Bias => (0.0, 0.1 * branch),
-        };
-        let Self { rng, pools, .. } = self;
-        let mut draw = |count: u64| {
-            let values =
-                (0..count).map(|_| mean - offset + spread * rng.sample::<f32, _>(StandardNormal));
-            kind.encode(&values.collect::<Vec<_>>())
-        };
-        let count: u64 = part.shape.iter().product();
-        if count <= POOL || mean != offset {
-            return sink.write_all(&draw(count));
+        if let Role::Constant(values) = &tensor.role {
+            return sink.write_all(&kind.encode(values));
         }
-        let pool = pools.entry((kind, spread.to_bits())).or_insert_with(|| draw(POOL));
-        let run = kind.size_of(kind.block_length().max(32)).0 as usize;
-        let runs = (pool.len() / run) as u32;
-        let mut left = kind.size_of(count).0 as usize;
-        let mut chunk = Vec::new();
-        while left > 0 {
-            chunk.clear();
-            while chunk.len() < left.min(1 << 20) {
-                chunk
-                    .extend_from_slice(&pool[(rng.random::<u32>() % runs) as usize * run..][..run]);
+        self.write_random(self.distribution(tensor), tensor.elements(), kind, sink)
+    }
+
+    /// A checkpoint's values lack the offset that conversion to a GGUF adds.
+    pub fn write_for_checkpoint(
+        &mut self,
+        tensor: &TensorSpec,
+        kind: TensorType,
+        sink: &mut impl Write,
+    ) -> io::Result<()> {
+        let mut distribution = self.distribution(tensor);
+        distribution.mean -= tensor.offset;
+        self.write_random(distribution, tensor.elements(), kind, sink)
+    }
+
+    fn distribution(&self, tensor: &TensorSpec) -> Normal {
+        // With this deviation, a matrix's outputs are about as large as its inputs.
+        let unit_gain = (tensor.shape[0] as f32).sqrt().recip();
+        // The layers' results are independent, so their sum grows as the root of their number.
+        let added_by_layer = ADDED_BY_ALL_LAYERS / (self.layers as f32).sqrt();
+        let (mean, deviation) = match tensor.role {
+            Role::Embedding => (0.0, 1.0),
+            Role::Matrix | Role::F32Matrix => (0.0, unit_gain),
+            Role::OutputMatrix => (0.0, unit_gain * added_by_layer),
+            Role::Norm => (1.0, 0.1),
+            Role::OutputNorm => (added_by_layer, 0.1 * added_by_layer),
+            // Without random signs here, a model with tied embeddings would only repeat its input.
+            Role::FinalNorm => (0.0, unit_gain),
+            Role::Bias => (0.0, 0.1 * added_by_layer),
+            Role::Constant(_) => unreachable!("{} is not random", tensor.name),
+        };
+        Normal { mean, deviation }
+    }
+
+    fn write_random(
+        &mut self,
+        distribution: Normal,
+        count: u64,
+        kind: TensorType,
+        sink: &mut impl Write,
+    ) -> io::Result<()> {
+        let rng = &mut self.rng;
+        // All pools have a mean of zero.
+        if count <= POOL_VALUES || distribution.mean != 0.0 {
+            return sink.write_all(&distribution.draw(count, kind, rng));
+        }
+        let key = PoolKey { kind, deviation_bits: distribution.deviation.to_bits() };
+        let pool =
+            self.pools.entry(key).or_insert_with(|| distribution.draw(POOL_VALUES, kind, rng));
+        let piece_bytes = kind.size_of(kind.block_length().max(MIN_PIECE_VALUES)).0 as usize;
+        let pieces_in_pool = (pool.len() / piece_bytes) as u32;
+
+        let mut bytes_left = kind.size_of(count).0 as usize;
+        let mut buffer = Vec::new();
+        while bytes_left > 0 {
+            buffer.clear();
+            while buffer.len() < bytes_left.min(BUFFER_BYTES) {
+                let start = (rng.random::<u32>() % pieces_in_pool) as usize * piece_bytes;
+                buffer.extend_from_slice(&pool[start..start + piece_bytes]);
             }
-            chunk.truncate(left);
-            sink.write_all(&chunk)?;
-            left -= chunk.len();
+            buffer.truncate(bytes_left);
+            sink.write_all(&buffer)?;
+            bytes_left -= buffer.len();
         }
         Ok(())
     }
