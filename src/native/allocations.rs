@@ -1,13 +1,14 @@
-//! Counts allocations, since candle keeps its caches private and accounts for nothing.
+//! Counts allocations, which is how candle's memory is measured. candle keeps its KV caches
+//! private, and does not report their size.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use crate::units::Bytes;
 
-/// The system allocator, with a count per thread.
+/// A global allocator that passes every call to the system's, and counts the bytes for each thread.
 ///
-/// Without it candle's memory is reported as unmeasured:
+/// A program must install it as below, or candle's memory is reported as unmeasured:
 ///
 /// ```
 /// #[global_allocator]
@@ -16,86 +17,106 @@ use crate::units::Bytes;
 /// ```
 pub struct CountingAllocator;
 
-/// Changes since the innermost [`watch`] began.
+/// How this thread's memory has changed since the innermost [`watch`] began.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    net: i64,
-    net_floats: i64,
-    peak: i64,
+    /// The bytes allocated, less the bytes freed.
+    net_bytes: i64,
+    /// The part of `net_bytes` that is in arrays of 16-bit and 32-bit values. Those are the data of
+    /// tensors. A tensor's shape, and a mask of bytes, do not count.
+    net_float_bytes: i64,
+    /// The highest value that `net_bytes` has had.
+    peak_bytes: i64,
 }
 
 impl Usage {
+    /// The bytes that are still allocated.
     pub fn kept(&self) -> Bytes {
-        Bytes(self.net.max(0) as u64)
+        at_least_zero(self.net_bytes)
     }
 
     pub fn peak(&self) -> Bytes {
-        Bytes(self.peak.max(0) as u64)
+        at_least_zero(self.peak_bytes)
     }
 
-    /// Freed arrays of 16-bit and 32-bit values: tensors' data, without their shapes or byte masks.
+    /// The bytes of tensor data that were freed. Dropping a KV cache shows its size in this way.
     pub fn freed_floats(&self) -> Bytes {
-        Bytes((-self.net_floats).max(0) as u64)
+        at_least_zero(-self.net_float_bytes)
     }
+}
+
+fn at_least_zero(bytes: i64) -> Bytes {
+    Bytes(bytes.max(0) as u64)
 }
 
 thread_local! {
+    /// This is `None` outside a [`watch`], and nothing is counted then.
     static USAGE: Cell<Option<Usage>> = const { Cell::new(None) };
 }
 
+/// Notes that a block with this layout has grown by `change` bytes, which is negative for freeing.
 fn count(layout: Layout, change: i64) {
     if let Some(mut usage) = USAGE.get() {
-        usage.net += change;
-        usage.peak = usage.peak.max(usage.net);
+        usage.net_bytes += change;
+        usage.peak_bytes = usage.peak_bytes.max(usage.net_bytes);
+        // An allocator sees no types, but an array is aligned to the size of its elements.
         if matches!(layout.align(), 2 | 4) {
-            usage.net_floats += change;
+            usage.net_float_bytes += change;
         }
         USAGE.set(Some(usage));
     }
 }
 
-/// What `work` allocates and frees on this thread; `None` if the allocator is not installed.
+/// Runs `work`, and returns its result with what it allocated and freed on this thread.
+/// The usage is `None` if the program has not installed [`CountingAllocator`].
 pub fn watch<T>(work: impl FnOnce() -> T) -> (T, Option<Usage>) {
-    let outer = USAGE.replace(Some(Usage::default()));
+    let outer_usage = USAGE.replace(Some(Usage::default()));
+    // If the allocator is installed, this trial allocation is counted.
     drop(std::hint::black_box(Box::new(0u8)));
-    let installed = USAGE.replace(Some(Usage::default())).is_some_and(|probe| probe.peak > 0);
+    let is_installed = USAGE.get().is_some_and(|trial| trial.peak_bytes > 0);
+
+    USAGE.set(Some(Usage::default()));
     let result = work();
-    (result, USAGE.replace(outer).filter(|_| installed))
+    let usage = USAGE.replace(outer_usage);
+    (result, if is_installed { usage } else { None })
 }
 
-/// The arrays of 16-bit and 32-bit values that `work` leaves allocated. It starts no count of its own,
-/// so it costs a timed span nothing, and gives `None` outside a [`watch`].
+/// Runs `work`, and returns its result with the bytes of tensor data that it left allocated.
+///
+/// This only reads the count of an enclosing [`watch`], and gives `None` if there is none. So it
+/// costs nothing in a timed step, where nothing is watched.
 pub fn floats_kept_by<T>(work: impl FnOnce() -> T) -> (T, Option<Bytes>) {
     let before = USAGE.get();
     let result = work();
-    let change =
-        before.zip(USAGE.get()).map(|(before, after)| after.net_floats - before.net_floats);
-    (result, change.map(|change| Bytes(change.max(0) as u64)))
+    let (Some(before), Some(after)) = (before, USAGE.get()) else {
+        return (result, None);
+    };
+    (result, Some(at_least_zero(after.net_float_bytes - before.net_float_bytes)))
 }
 
 // SAFETY: every call goes unchanged to the system allocator, and counting does not allocate.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout, layout.size() as i64);
-        // SAFETY: the caller's promises are the same, as in each call below.
+        // SAFETY: the caller meets the same requirements that `System` has.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout, layout.size() as i64);
-        // SAFETY: see `alloc`.
+        // SAFETY: the caller meets the same requirements that `System` has.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(layout, size as i64 - layout.size() as i64);
-        // SAFETY: see `alloc`.
+        // SAFETY: the caller meets the same requirements that `System` has.
         unsafe { System.realloc(block, layout, size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         count(layout, -(layout.size() as i64));
-        // SAFETY: see `alloc`.
+        // SAFETY: the caller meets the same requirements that `System` has.
         unsafe { System.dealloc(block, layout) }
     }
 }

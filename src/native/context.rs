@@ -1,22 +1,26 @@
-//! A llama.cpp context: a cache, compute buffers and threads on top of a model.
+//! A llama.cpp context: a KV cache, compute buffers and threads on top of a model.
 
 use std::ptr;
 use std::rc::Rc;
 
-use super::graph::{self, Tap};
-use super::heads::Heads;
+use super::batch::Batch;
+pub use super::batch::Entry;
+use super::context_params::context_params;
+use super::graph::{self, GraphHooks};
 use super::log::{self, Log};
 use super::model::Model;
-use super::tensor::TensorType;
-use super::threads::Pool;
+use super::mtp::MtpDrafter;
+use super::threads::ThreadPool;
 use super::{scratch, sys};
 use crate::error::{Error, Result};
-use crate::record::{CacheType, Drafting, Settings, Speculation, Switch};
+use crate::record::{Drafting, Settings, Speculation};
 use crate::units::{Bytes, Tokens};
 
-/// llama.cpp rounds each sequence's cache, and the span that attention reads, up to this.
+/// llama.cpp rounds the size of each sequence's cache up to a multiple of this many tokens. It does
+/// the same with the part of the cache that attention reads.
 pub const CACHE_STEP: u32 = 256;
 
+// These are defined in shim.cpp.
 unsafe extern "C" {
     fn dyno_scheduler(context: *const sys::llama_context) -> sys::ggml_backend_sched_t;
     fn dyno_output_without_logits(context: *mut sys::llama_context) -> *const sys::ggml_tensor;
@@ -26,7 +30,8 @@ unsafe extern "C" {
 #[derive(Clone, Copy, Debug)]
 pub enum StatePart {
     Whole,
-    /// Recurrent state and sliding windows: what removing tokens cannot bring back.
+    /// Only what later tokens overwrite: recurrent state, and the caches of sliding windows.
+    /// Removing the later tokens does not bring these back, so they have to be saved.
     Overwritten,
 }
 
@@ -41,115 +46,72 @@ impl StatePart {
 
 pub struct Context {
     raw: *mut sys::llama_context,
-    /// A dry run has no threads.
-    pool: Option<Pool>,
+    /// A model that was loaded without its weights cannot compute, and so gets no threads.
+    pool: Option<ThreadPool>,
     model: Rc<Model>,
     batch: Batch,
+    /// llama.cpp needs every token marked as an output in embeddings mode, and without a cache.
     every_token_is_output: bool,
-    /// The last row of a graph that gives no logits, copied for `last_output`.
+    /// The buffer into which `last_output` copies an embedding.
     embedding: Vec<f32>,
     scratch_offset: Option<Bytes>,
     creation_log: Log,
-    heads: Option<Box<Heads>>,
-    /// llama.cpp keeps a pointer to it.
-    tap: Option<Rc<Tap>>,
+    mtp_heads: Option<Box<MtpHeads>>,
+    /// The context keeps the hooks alive, because llama.cpp holds a pointer to them.
+    hooks: Option<Rc<GraphHooks>>,
 }
 
-/// The arrays of a `llama_batch`, allocated once.
-struct Batch {
-    tokens: Vec<i32>,
-    positions: Vec<i32>,
-    sequence_counts: Vec<i32>,
-    sequences: Vec<*mut i32>,
-    outputs: Vec<i8>,
-    sequence_ids: Vec<i32>,
-}
-
-/// One token of a batch.
-#[derive(Clone, Copy, Debug)]
-pub struct Entry {
-    pub token: u32,
-    pub sequence: u32,
-    pub position: Tokens,
-    pub wants_logits: bool,
-}
-
-pub(super) fn params(settings: &Settings, capacity: Tokens) -> Result<sys::llama_context_params> {
-    let cache_type = |kind: CacheType| kind.to_string().parse::<TensorType>();
-    // llama.cpp divides n_ctx among the sequences, rounding down, before it pads their shares.
-    let n_ctx = capacity.0.checked_mul(settings.n_parallel).filter(|&total| total < 1 << 30);
-    Ok(sys::llama_context_params {
-        n_ctx: n_ctx.ok_or_else(|| {
-            Error::Unsupported("a context must be under 2^30 tokens in all".into())
-        })?,
-        n_batch: settings.n_batch.0,
-        n_ubatch: settings.n_ubatch.0,
-        n_seq_max: settings.n_parallel,
-        n_threads: settings.n_threads as i32,
-        n_threads_batch: settings.n_threads as i32,
-        type_k: cache_type(settings.cache_types().0)?.raw(),
-        type_v: cache_type(settings.cache_types().1)?.raw(),
-        flash_attn_type: match settings.flash_attn {
-            Switch::On => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
-            Switch::Off => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
-            Switch::Auto => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
-        },
-        embeddings: settings.embeddings,
-        offload_kqv: !settings.no_kv_offload,
-        op_offload: !settings.no_op_offload,
-        // The library's default is a full-size window cache, which none of llama.cpp's tools use.
-        swa_full: false,
-        kv_unified: false,
-        // SAFETY: returns plain data.
-        ..unsafe { sys::llama_context_default_params() }
-    })
+/// A model's heads for multi-token prediction (MTP), which draft tokens for speculative decoding.
+struct MtpHeads {
+    /// The drafter points to `context`. It is declared first so that it is dropped first.
+    drafter: MtpDrafter,
+    context: Context,
 }
 
 impl Context {
-    /// `capacity` is in tokens per sequence.
+    /// `capacity` is the number of tokens that each sequence must be able to hold.
     pub fn new(model: Rc<Model>, settings: &Settings, capacity: Tokens) -> Result<Self> {
-        Self::adjusted(model, settings, capacity, |_| {})
+        Self::with_params(model, settings, context_params(settings, capacity)?)
     }
 
-    /// One that can take a rejected draft back, and has the MTP heads if they are to draft.
+    /// Creates a context for speculative decoding, which can undo the rejected part of a draft.
     pub fn speculative(
         model: Rc<Model>,
         settings: &Settings,
         capacity: Tokens,
         drafting: Drafting,
     ) -> Result<Self> {
-        let mut context =
-            Self::adjusted(model, settings, capacity, |params| params.n_rs_seq = drafting.most.0)?;
+        let mut params = context_params(settings, capacity)?;
+        // A recurrent model keeps this many earlier states to go back to.
+        params.n_rs_seq = drafting.most.0;
+        let mut context = Self::with_params(model, settings, params)?;
         if drafting.mode == Speculation::Mtp {
-            context.heads = Some(Box::new(Heads::new(&context, settings, drafting.most)?));
+            context.add_mtp_heads(settings, drafting.most)?;
         }
         Ok(context)
     }
 
-    /// One whose graphs `tap` sees.
-    pub fn tapped(
+    /// Creates a context for profiling, which calls `hooks` while it computes.
+    pub fn with_hooks(
         model: Rc<Model>,
         settings: &Settings,
         capacity: Tokens,
-        tap: Rc<Tap>,
+        hooks: Rc<GraphHooks>,
     ) -> Result<Self> {
-        let mut context = Self::adjusted(model, settings, capacity, |params| {
-            params.cb_eval = Some(graph::on_node);
-            params.cb_eval_user_data = Rc::as_ptr(&tap).cast_mut().cast();
-        })?;
-        tap.context.set(Some(context.raw));
-        context.tap = Some(tap);
+        let mut params = context_params(settings, capacity)?;
+        params.cb_eval = Some(graph::on_node);
+        params.cb_eval_user_data = Rc::as_ptr(&hooks).cast_mut().cast();
+        let mut context = Self::with_params(model, settings, params)?;
+        hooks.context.set(Some(context.raw));
+        context.hooks = Some(hooks);
         Ok(context)
     }
 
-    pub(super) fn adjusted(
+    fn with_params(
         model: Rc<Model>,
         settings: &Settings,
-        capacity: Tokens,
-        adjust: impl FnOnce(&mut sys::llama_context_params),
+        params: sys::llama_context_params,
     ) -> Result<Self> {
-        let mut params = params(settings, capacity)?;
-        adjust(&mut params);
         // SAFETY: the context keeps the model alive.
         let (raw, creation_log) =
             log::capture(|| unsafe { sys::llama_init_from_model(model.raw(), params) });
@@ -157,44 +119,55 @@ impl Context {
             return Err(Error::Engine(creation_log.reason()));
         }
         // SAFETY: the context is alive.
-        let size = unsafe { sys::llama_n_batch(raw) } as usize;
-        let batch = Batch {
-            tokens: vec![0; size],
-            positions: vec![0; size],
-            sequence_counts: vec![1; size],
-            sequences: vec![ptr::null_mut(); size],
-            outputs: vec![0; size],
-            sequence_ids: (0..settings.n_parallel as i32).collect(),
-        };
+        let batch_size = unsafe { sys::llama_n_batch(raw) } as usize;
         let mut context = Self {
             raw,
             pool: None,
             model,
-            batch,
+            batch: Batch::new(batch_size, settings.n_parallel),
             every_token_is_output: settings.embeddings,
             embedding: Vec::new(),
             scratch_offset: None,
             creation_log,
-            heads: None,
-            tap: None,
+            mtp_heads: None,
+            hooks: None,
         };
         context.every_token_is_output |= !context.has_cache();
         if context.model.allocation().has_weights() {
-            let pool = context.pool.insert(Pool::new(settings)?);
-            // SAFETY: the pool is freed after the context, which owns the back ends and is idle.
-            unsafe {
-                sys::llama_attach_threadpool(raw, pool.raw(), ptr::null_mut());
-                let scheduler = dyno_scheduler(raw);
-                // llama.cpp always puts the CPU's back end last.
-                let last = sys::ggml_backend_sched_get_n_backends(scheduler) - 1;
-                context.scratch_offset =
-                    scratch::fix(sys::ggml_backend_sched_get_backend(scheduler, last));
-            }
+            context.prepare_cpu_backend(settings)?;
         }
         Ok(context)
     }
 
-    /// How far past the start of a cache line the CPU's scratch buffer starts, where that is fixed.
+    /// Gives the CPU back end its threads, and fixes the alignment of its scratch buffer.
+    fn prepare_cpu_backend(&mut self, settings: &Settings) -> Result<()> {
+        let pool = self.pool.insert(ThreadPool::new(settings)?);
+        // SAFETY: the pool is freed after the context. The context owns the back ends, and is idle.
+        unsafe {
+            sys::llama_attach_threadpool(self.raw, pool.raw(), ptr::null_mut());
+            let scheduler = dyno_scheduler(self.raw);
+            // llama.cpp always puts the CPU's back end last.
+            let last = sys::ggml_backend_sched_get_n_backends(scheduler) - 1;
+            let cpu_backend = sys::ggml_backend_sched_get_backend(scheduler, last);
+            self.scratch_offset = scratch::fix(cpu_backend);
+        }
+        Ok(())
+    }
+
+    fn add_mtp_heads(&mut self, settings: &Settings, longest_draft: Tokens) -> Result<()> {
+        // As in llama.cpp's server, the heads' cache is f16 whatever type the model's cache has.
+        let settings = Settings { type_k: None, type_v: None, ..settings.clone() };
+        let mut params = context_params(&settings, self.capacity())?;
+        params.ctx_type = sys::LLAMA_CONTEXT_TYPE_MTP;
+        params.ctx_other = self.raw;
+        let context = Self::with_params(self.shared_model(), &settings, params)?;
+        // SAFETY: `Drop` frees the heads before this context, and the drafter before their context.
+        let drafter = unsafe { MtpDrafter::new(self.raw, context.raw, longest_draft) }?;
+        self.mtp_heads = Some(Box::new(MtpHeads { drafter, context }));
+        Ok(())
+    }
+
+    /// The offset of the CPU's scratch buffer within a cache line, where scratch.rs has fixed it.
     pub fn scratch_offset(&self) -> Option<Bytes> {
         self.scratch_offset
     }
@@ -211,50 +184,54 @@ impl Context {
         self.model.clone()
     }
 
+    /// What llama.cpp logged while it created this context.
     pub fn creation_log(&self) -> &str {
         &self.creation_log.text
     }
 
-    /// Tokens per sequence.
+    /// The number of tokens that each sequence can hold.
     pub fn capacity(&self) -> Tokens {
-        // SAFETY: the context is alive, as in each getter below.
+        // SAFETY: the context is alive.
         Tokens(unsafe { sys::llama_n_ctx_seq(self.raw) })
     }
 
     pub fn ubatch(&self) -> Tokens {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         Tokens(unsafe { sys::llama_n_ubatch(self.raw) })
     }
 
-    /// The most entries in one call of `decode`.
+    /// The most entries that one call of `decode` takes.
     pub fn batch_size(&self) -> usize {
-        self.batch.tokens.len()
+        self.batch.capacity()
     }
 
-    /// Whether a recurrent state keeps a copy for each of a batch's last tokens.
+    /// Whether a recurrent model keeps its state after each of the last few tokens, so that
+    /// `truncate` can remove those tokens.
     pub fn keeps_recent_states(&self) -> bool {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         unsafe { sys::llama_n_rs_seq(self.raw) > 0 }
     }
 
-    /// The stretches, each on one device, of the last graph that was planned: at first, a prompt's.
+    /// The number of splits in the graph that llama.cpp planned last. A split is a run of nodes on
+    /// one device. In a new context, the last graph is that of a prompt.
     pub fn graph_parts(&self) -> usize {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         unsafe { sys::ggml_backend_sched_get_n_splits(dyno_scheduler(self.raw)) as usize }
     }
 
     pub fn threads(&self) -> u32 {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         unsafe { sys::llama_n_threads(self.raw) as u32 }
     }
 
     pub fn sequences(&self) -> u32 {
-        self.batch.sequence_ids.len() as u32
+        self.batch.sequence_ids().len() as u32
     }
 
-    /// Null for an encoder or a diffusion model, which the `llama_memory_*` functions accept.
+    /// The cache, which llama.cpp calls memory. It is null for an encoder or a diffusion model.
+    /// The `llama_memory_*` functions accept null.
     fn memory(&self) -> sys::llama_memory_t {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         unsafe { sys::llama_get_memory(self.raw) }
     }
 
@@ -262,96 +239,94 @@ impl Context {
         !self.memory().is_null()
     }
 
-    /// Panics on an id for which llama.cpp would abort.
-    fn sequence_id(&self, sequence: u32) -> i32 {
-        self.batch.sequence_ids[sequence as usize]
+    /// Panics if the context has no such sequence. llama.cpp would abort the process instead.
+    fn checked_id(&self, sequence: u32) -> i32 {
+        self.batch.sequence_ids()[sequence as usize]
     }
 
-    /// Queues as many entries as one batch holds, and returns how many that were.
+    /// Takes as many entries as one batch holds, decodes them, and returns their number.
+    /// A GPU may still be computing when this returns; `synchronize` waits for it.
     pub fn decode(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
-        self.pool.as_ref().expect("a dry run has no weights").enter()?;
-        let batch = &mut self.batch;
+        self.pool.as_ref().expect("a dry run has no weights").apply_cpu_mask()?;
         let mut count = 0;
-        for entry in entries.take(batch.tokens.len()) {
+        for mut entry in entries.take(self.batch.capacity()) {
             self.model.check_context(entry.position + Tokens(1))?;
-            batch.tokens[count] = entry.token as i32;
-            batch.positions[count] = entry.position.0 as i32;
-            // llama.cpp only reads through this pointer.
-            batch.sequences[count] =
-                ptr::from_ref(&batch.sequence_ids[entry.sequence as usize]).cast_mut();
-            batch.outputs[count] = i8::from(entry.wants_logits || self.every_token_is_output);
+            entry.wants_logits |= self.every_token_is_output;
+            self.batch.set(count, entry);
             count += 1;
         }
         if count == 0 {
             return Ok(0);
         }
-        let raw_batch = sys::llama_batch {
-            n_tokens: count as i32,
-            token: batch.tokens.as_mut_ptr(),
-            embd: ptr::null_mut(),
-            pos: batch.positions.as_mut_ptr(),
-            n_seq_id: batch.sequence_counts.as_mut_ptr(),
-            seq_id: batch.sequences.as_mut_ptr(),
-            logits: batch.outputs.as_mut_ptr(),
-        };
-        // SAFETY: each array holds `count` entries, which is within n_batch.
-        match log::capture(|| unsafe { sys::llama_decode(self.raw, raw_batch) }) {
-            (0, _) => {}
-            (1, _) => return Err(Error::Engine("the cache is full".into())),
-            (_, log) => return Err(Error::Engine(log.reason())),
+        let raw_batch = self.batch.as_raw(count);
+        // SAFETY: each array holds `count` entries, and `count` is at most `n_batch`.
+        let (status, log) = log::capture(|| unsafe { sys::llama_decode(self.raw, raw_batch) });
+        match status {
+            0 => {}
+            1 => return Err(Error::Engine("the cache is full".into())),
+            _ => return Err(Error::Engine(log.reason())),
         }
-        if let Some(heads) = &mut self.heads {
-            // SAFETY: that is the batch, and its arrays are unchanged.
-            unsafe { heads.follow(&raw_batch, Tokens(batch.positions[0] as u32)) }?;
+        if let Some(heads) = &mut self.mtp_heads {
+            // The heads' cache may still hold drafted or rejected tokens at these positions.
+            heads.context.truncate(0, self.batch.first_position())?;
+            // SAFETY: this is the batch that was just decoded, and its arrays are unchanged.
+            unsafe { heads.drafter.follow(&raw_batch) }?;
         }
         Ok(count)
     }
 
-    /// As `decode`, for tokens that the MTP heads have seen before.
+    /// Works like `decode`, but leaves out the MTP heads, which have already seen these tokens.
     pub fn decode_again(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
-        let heads = self.heads.take();
+        let heads = self.mtp_heads.take();
         let decoded = self.decode(entries);
-        self.heads = heads;
+        self.mtp_heads = heads;
         decoded
     }
 
-    /// The MTP heads' guesses at what follows `last`, which will stand at `position`.
-    pub fn draft(&mut self, last: u32, position: Tokens) -> Result<Vec<u32>> {
-        let heads = self.heads.as_mut();
-        heads
-            .ok_or_else(|| Error::Engine("the MTP heads are not loaded".into()))?
-            .draft(last, position)
+    /// Has the MTP heads guess the tokens after `last_token`, which will stand at `position`.
+    pub fn draft(&mut self, last_token: u32, position: Tokens) -> Result<Vec<u32>> {
+        let Some(heads) = &mut self.mtp_heads else {
+            return Err(Error::Engine("the MTP heads are not loaded".into()));
+        };
+        heads.context.truncate(0, position)?;
+        heads.drafter.draft(last_token, position)
     }
 
     /// Tells the MTP heads, if they have drafted, how many of their tokens were kept.
     pub fn accept(&mut self, count: usize) -> Result<()> {
-        self.heads.iter_mut().try_for_each(|heads| heads.accept(count))
-    }
-
-    /// The logits of the last batch's outputs, counted back from its last, which is 1.
-    pub fn logits_from_end(&mut self, back: usize) -> Option<&[f32]> {
-        // SAFETY: a non-null row has the length that llama.h gives, and lasts until the next
-        // decode, which the borrow rules out.
-        unsafe {
-            let row = sys::llama_get_logits_ith(self.raw, -(back as i32));
-            let length = self.model.vocabulary_size() as usize;
-            (!row.is_null()).then(|| std::slice::from_raw_parts(row, length))
+        match &mut self.mtp_heads {
+            Some(heads) => heads.drafter.accept(count),
+            None => Ok(()),
         }
     }
 
+    /// Returns the logits of one output of the last batch. `back` is 1 for the last output, 2 for
+    /// the one before, and so on.
+    pub fn logits_from_end(&mut self, back: usize) -> Option<&[f32]> {
+        // SAFETY: the context is alive, and llama.cpp returns null for an index out of range.
+        let logits = unsafe { sys::llama_get_logits_ith(self.raw, -(back as i32)) };
+        if logits.is_null() {
+            return None;
+        }
+        // SAFETY: there is one logit for each token of the vocabulary. They last until the next
+        // decode, which cannot happen while the result borrows `self`.
+        Some(unsafe { std::slice::from_raw_parts(logits, self.model.vocabulary_size() as usize) })
+    }
+
+    /// Waits until all devices have finished computing.
     pub fn synchronize(&mut self) {
-        // SAFETY: see `capacity`.
+        // SAFETY: the context is alive.
         unsafe { sys::llama_synchronize(self.raw) }
     }
 
-    /// The logits of the last token or, from a model that computes none, its embedding.
+    /// Returns the last token's logits, or its embedding if the model computes no logits.
     ///
-    /// llama.h hands out an embedding only with `-embd 1`, which adds work to the graph. So it is
-    /// read from the graph itself.
+    /// llama.h hands out an embedding only with `-embd 1`, which adds work to the graph. So the
+    /// embedding is read from the graph's own output tensor.
     pub fn last_output(&mut self) -> Option<&[f32]> {
         self.synchronize();
-        // SAFETY: the last graph's tensors last until the next decode, and its result is kept in
-        // rows of `ne[0]` values, of which the last one is read.
+        // SAFETY: the last graph's tensors stay valid until the next decode. The output has a row
+        // of `ne[0]` floats for each token, and only the last row is read.
         unsafe {
             let output = dyno_output_without_logits(self.raw);
             if output.is_null() {
@@ -361,75 +336,79 @@ impl Context {
                 return None;
             }
             self.embedding.resize((*output).ne[0] as usize, 0.0);
-            let size = size_of_val(&self.embedding[..]);
-            let start = sys::ggml_nbytes(output).checked_sub(size)?;
-            sys::ggml_backend_tensor_get(output, self.embedding.as_mut_ptr().cast(), start, size);
+            let row_bytes = size_of_val(self.embedding.as_slice());
+            let last_row_start = sys::ggml_nbytes(output).checked_sub(row_bytes)?;
+            let destination = self.embedding.as_mut_ptr().cast();
+            sys::ggml_backend_tensor_get(output, destination, last_row_start, row_bytes);
         }
         Some(&self.embedding)
     }
 
-    /// The position after the last one that the cache holds.
+    /// Returns the length of a sequence, which is the highest position in its cache plus one.
     pub fn cached(&self, sequence: u32) -> Tokens {
-        // SAFETY: the id is checked.
-        let last =
-            unsafe { sys::llama_memory_seq_pos_max(self.memory(), self.sequence_id(sequence)) };
-        Tokens((last + 1) as u32)
+        let id = self.checked_id(sequence);
+        // SAFETY: the context is alive, and the id is checked.
+        let last_position = unsafe { sys::llama_memory_seq_pos_max(self.memory(), id) };
+        Tokens((last_position + 1) as u32)
     }
 
-    /// Forgets every token, without touching the buffers.
+    /// Forgets every token, without spending the time to zero the buffers.
     pub fn clear(&mut self) {
-        // SAFETY: see `memory`.
+        // SAFETY: the context is alive, and the function accepts a null cache.
         unsafe { sys::llama_memory_clear(self.memory(), false) }
     }
 
+    /// Removes all but the first `length` tokens of a sequence from the cache.
     pub fn truncate(&mut self, sequence: u32, length: Tokens) -> Result<()> {
-        // SAFETY: the id is checked.
-        let removed = unsafe {
-            sys::llama_memory_seq_rm(self.memory(), self.sequence_id(sequence), length.0 as i32, -1)
-        };
-        removed.then_some(()).ok_or_else(|| {
-            Error::Engine(format!("the cache cannot be cut back to {length} tokens"))
-        })
+        const TO_THE_END: i32 = -1;
+        let id = self.checked_id(sequence);
+        // SAFETY: the context is alive, and the id is checked.
+        let is_removed =
+            unsafe { sys::llama_memory_seq_rm(self.memory(), id, length.0 as i32, TO_THE_END) };
+        if !is_removed {
+            return Err(Error::Engine(format!("the cache cannot be cut back to {length} tokens")));
+        }
+        Ok(())
     }
 
+    /// Copies a sequence's cache into bytes that `restore` takes.
     pub fn save(&mut self, sequence: u32, part: StatePart) -> Result<Vec<u8>> {
-        let (id, flags) = (self.sequence_id(sequence), part.flags());
-        // SAFETY: the id is checked, and it writes at most `len` bytes.
-        let (state, log) = log::capture(|| unsafe {
-            let mut state = vec![0; sys::llama_state_seq_get_size_ext(self.raw, id, flags)];
-            let written = sys::llama_state_seq_get_data_ext(
-                self.raw,
-                state.as_mut_ptr(),
-                state.len(),
-                id,
-                flags,
-            );
-            (written == state.len() && written > 0).then_some(state)
+        let id = self.checked_id(sequence);
+        let mut state = Vec::new();
+        // SAFETY: the id is checked, and llama.cpp writes at most `size` bytes.
+        let (written, log) = log::capture(|| unsafe {
+            let size = sys::llama_state_seq_get_size_ext(self.raw, id, part.flags());
+            state = vec![0; size];
+            sys::llama_state_seq_get_data_ext(self.raw, state.as_mut_ptr(), size, id, part.flags())
         });
-        state.ok_or_else(|| Error::Engine(log.reason()))
+        if written == 0 || written != state.len() {
+            return Err(Error::Engine(log.reason()));
+        }
+        Ok(state)
     }
 
     pub fn restore(&mut self, sequence: u32, part: StatePart, state: &[u8]) -> Result<()> {
-        let id = self.sequence_id(sequence);
-        // SAFETY: the id is checked, and it reads at most `len` bytes.
+        let id = self.checked_id(sequence);
+        let size = state.len();
+        // SAFETY: the id is checked, and llama.cpp reads at most `size` bytes.
         let (read, log) = log::capture(|| unsafe {
-            sys::llama_state_seq_set_data_ext(
-                self.raw,
-                state.as_ptr(),
-                state.len(),
-                id,
-                part.flags(),
-            )
+            sys::llama_state_seq_set_data_ext(self.raw, state.as_ptr(), size, id, part.flags())
         });
-        (read == state.len()).then_some(()).ok_or_else(|| Error::Engine(log.reason()))
+        if read != size {
+            return Err(Error::Engine(log.reason()));
+        }
+        Ok(())
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.heads = None;
-        self.tap.iter().for_each(|tap| tap.context.set(None));
-        // SAFETY: it is ours alone. The pool is a field, and so is dropped after this.
+        // The heads and the hooks point to this context, and must let go before it is freed.
+        self.mtp_heads = None;
+        if let Some(hooks) = &self.hooks {
+            hooks.context.set(None);
+        }
+        // SAFETY: nothing else holds the pointer. The pool is a field, and so is dropped after this.
         unsafe { sys::llama_free(self.raw) };
     }
 }

@@ -1,17 +1,22 @@
 //! GGUF files, through ggml's own reader and writer.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::ptr;
 
+use super::c_strings::{c_path, c_string, from_c_string};
 use super::tensor::{TensorInfo, TensorType};
-use super::{c_path, c_string, log, owned, sys};
+use super::{log, sys};
 use crate::error::{Error, IoContext, Result};
 use crate::units::Bytes;
 
+/// ggml's `GGML_MAX_DIMS`. Every tensor has this many axes, of which the unused have length 1.
+const AXES: usize = 4;
+const WRITE_BUFFER_BYTES: usize = 1 << 20;
+
+/// The value of a metadata key, in one of the types that we write.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     Bool(bool),
@@ -24,7 +29,9 @@ pub enum Value {
 }
 
 /// The metadata and tensor list of one file.
-pub struct Header(*mut sys::gguf_context);
+pub struct Header {
+    raw: *mut sys::gguf_context,
+}
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
@@ -37,25 +44,27 @@ impl Header {
             let problem = format!("the GGUF header is truncated or damaged ({})", log.reason());
             return Err(Error::bad_file(path, problem));
         }
-        Ok(Self(raw))
+        Ok(Self { raw })
     }
 
+    /// Builds the header of a new file. The tensors must have different names.
     pub fn new(metadata: &[(String, Value)], tensors: &[TensorInfo]) -> Result<Self> {
-        // SAFETY: no preconditions.
-        let header = Self(unsafe { sys::gguf_init_empty() });
+        // SAFETY: the function takes no arguments, and `Drop` frees its result.
+        let header = Self { raw: unsafe { sys::gguf_init_empty() } };
         for (key, value) in metadata {
             header.set(key, value)?;
         }
         for tensor in tensors {
-            // SAFETY: the tensor is copied. A repeated name aborts, and our lists have none.
-            unsafe { sys::gguf_add_tensor(header.0, &tensor.to_raw()?) };
+            // SAFETY: ggml copies the tensor. It would abort on a repeated name, and none repeats.
+            unsafe { sys::gguf_add_tensor(header.raw, &tensor.to_raw()?) };
         }
         Ok(header)
     }
 
     fn set(&self, key: &str, value: &Value) -> Result<()> {
-        let key = c_string(key)?;
-        let (raw, key) = (self.0, key.as_ptr());
+        let c_key = c_string(key)?;
+        let key = c_key.as_ptr();
+        let raw = self.raw;
         // SAFETY: ggml copies the key and the value, whose length and type are as we tell it.
         unsafe {
             match value {
@@ -78,10 +87,8 @@ impl Header {
                     list.len(),
                 ),
                 Value::Texts(texts) => {
-                    let texts = texts
-                        .iter()
-                        .map(|text| c_string(text))
-                        .collect::<Result<Vec<CString>>>()?;
+                    let texts =
+                        texts.iter().map(|text| c_string(text)).collect::<Result<Vec<_>>>()?;
                     let mut pointers: Vec<_> = texts.iter().map(|text| text.as_ptr()).collect();
                     sys::gguf_set_arr_str(raw, key, pointers.as_mut_ptr(), pointers.len());
                 }
@@ -90,12 +97,16 @@ impl Header {
         Ok(())
     }
 
+    /// Returns the index of a metadata key, and the type of its value.
     fn find(&self, key: &str) -> Option<(i64, sys::gguf_type)> {
-        // SAFETY: the type is asked only of a key that exists.
-        unsafe {
-            let index = sys::gguf_find_key(self.0, c_string(key).ok()?.as_ptr());
-            (index >= 0).then(|| (index, sys::gguf_get_kv_type(self.0, index)))
+        let key = c_string(key).ok()?;
+        // SAFETY: the key outlives the call.
+        let index = unsafe { sys::gguf_find_key(self.raw, key.as_ptr()) };
+        if index < 0 {
+            return None;
         }
+        // SAFETY: the index is that of an existing key.
+        Some((index, unsafe { sys::gguf_get_kv_type(self.raw, index) }))
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -104,97 +115,116 @@ impl Header {
 
     pub fn text(&self, key: &str) -> Option<String> {
         let (index, kind) = self.find(key)?;
-        // SAFETY: the type is checked.
-        (kind == sys::GGUF_TYPE_STRING)
-            .then(|| unsafe { owned(sys::gguf_get_val_str(self.0, index)) })
+        if kind != sys::GGUF_TYPE_STRING {
+            return None;
+        }
+        // SAFETY: the key exists, and its value is a string.
+        Some(unsafe { from_c_string(sys::gguf_get_val_str(self.raw, index)) })
     }
 
-    /// A whole number or a flag, of whatever width it was written in.
+    /// Reads a whole number, in whichever width the file stores it. A flag reads as 0 or 1.
     pub fn number(&self, key: &str) -> Option<u64> {
         let (index, kind) = self.find(key)?;
         // SAFETY: each getter matches the type.
         unsafe {
             match kind {
-                sys::GGUF_TYPE_BOOL => Some(sys::gguf_get_val_bool(self.0, index).into()),
-                sys::GGUF_TYPE_UINT16 => Some(sys::gguf_get_val_u16(self.0, index).into()),
-                sys::GGUF_TYPE_UINT32 => Some(sys::gguf_get_val_u32(self.0, index).into()),
-                sys::GGUF_TYPE_UINT64 => Some(sys::gguf_get_val_u64(self.0, index)),
-                sys::GGUF_TYPE_INT32 => sys::gguf_get_val_i32(self.0, index).try_into().ok(),
+                sys::GGUF_TYPE_BOOL => Some(sys::gguf_get_val_bool(self.raw, index).into()),
+                sys::GGUF_TYPE_UINT16 => Some(sys::gguf_get_val_u16(self.raw, index).into()),
+                sys::GGUF_TYPE_UINT32 => Some(sys::gguf_get_val_u32(self.raw, index).into()),
+                sys::GGUF_TYPE_UINT64 => Some(sys::gguf_get_val_u64(self.raw, index)),
+                sys::GGUF_TYPE_INT32 => sys::gguf_get_val_i32(self.raw, index).try_into().ok(),
                 _ => None,
             }
         }
     }
 
-    /// Each tensor, with the bytes of the file that hold it.
+    /// Lists each tensor, with the range of the file's bytes that holds its data.
     pub fn tensors(&self) -> Vec<(TensorInfo, Range<u64>)> {
-        // SAFETY: the indices are in range, and a shape always has GGML_MAX_DIMS entries.
+        let mut tensors = Vec::new();
+        // SAFETY: the indices are in range, and a shape always has `AXES` entries.
         unsafe {
-            let data = sys::gguf_get_data_offset(self.0) as u64;
-            let tensor = |index| {
-                let shape = std::slice::from_raw_parts(sys::gguf_get_tensor_ne(self.0, index), 4);
+            let data_start = sys::gguf_get_data_offset(self.raw) as u64;
+            for index in 0..sys::gguf_get_n_tensors(self.raw) {
+                let shape =
+                    std::slice::from_raw_parts(sys::gguf_get_tensor_ne(self.raw, index), AXES);
                 let info = TensorInfo {
-                    name: owned(sys::gguf_get_tensor_name(self.0, index)),
+                    name: from_c_string(sys::gguf_get_tensor_name(self.raw, index)),
                     shape: shape.iter().map(|&length| length as u64).collect(),
-                    kind: TensorType::from_raw(sys::gguf_get_tensor_type(self.0, index)),
+                    kind: TensorType::from_raw(sys::gguf_get_tensor_type(self.raw, index)),
                 };
-                let start = data.saturating_add(sys::gguf_get_tensor_offset(self.0, index) as u64);
-                (info, start..start.saturating_add(sys::gguf_get_tensor_size(self.0, index) as u64))
-            };
-            (0..sys::gguf_get_n_tensors(self.0)).map(tensor).collect()
+                let offset = sys::gguf_get_tensor_offset(self.raw, index) as u64;
+                let size = sys::gguf_get_tensor_size(self.raw, index) as u64;
+                // A corrupt file can hold any numbers, so the sums must not overflow.
+                let start = data_start.saturating_add(offset);
+                tensors.push((info, start..start.saturating_add(size)));
+            }
         }
+        tensors
     }
 
+    /// Returns the header as it is stored at the start of the file.
     fn encode(&self) -> Vec<u8> {
         // SAFETY: the buffer has the size that ggml asks for.
         unsafe {
-            let mut bytes = vec![0; sys::gguf_get_meta_size(self.0)];
-            sys::gguf_get_meta_data(self.0, bytes.as_mut_ptr().cast());
+            let mut bytes = vec![0; sys::gguf_get_meta_size(self.raw)];
+            sys::gguf_get_meta_data(self.raw, bytes.as_mut_ptr().cast());
             bytes
         }
     }
 
+    /// Rounds the size of a tensor up to the file's alignment.
     fn padded(&self, size: u64) -> u64 {
         // SAFETY: the header is alive.
-        size.next_multiple_of(unsafe { sys::gguf_get_alignment(self.0) } as u64)
+        let alignment = unsafe { sys::gguf_get_alignment(self.raw) };
+        size.next_multiple_of(alignment as u64)
     }
 
     /// The size of the file that `write` makes.
     pub fn file_size(&self) -> Bytes {
-        let data =
-            self.tensors().into_iter().map(|(tensor, _)| Bytes(self.padded(tensor.size().0)));
-        Bytes(self.encode().len() as u64) + data.sum()
+        let mut size = Bytes(self.encode().len() as u64);
+        for (tensor, _) in self.tensors() {
+            size += Bytes(self.padded(tensor.size().0));
+        }
+        size
     }
 
-    /// Writes the file, calling `data` for each tensor in turn with its index.
-    ///
-    /// The header goes last, so that an unfinished file is no GGUF to any reader.
+    /// Writes the file. `write_tensor` is called with each tensor's index in turn, and must write
+    /// exactly that tensor's data.
     pub fn write(
         &self,
         path: &Path,
-        mut data: impl FnMut(usize, &mut dyn Write) -> std::io::Result<()>,
+        write_tensor: impl FnMut(usize, &mut dyn Write) -> std::io::Result<()>,
     ) -> Result<()> {
+        let file = File::create(path).cannot("write", path)?;
+        self.write_to(file, write_tensor).cannot("write", path)
+    }
+
+    fn write_to(
+        &self,
+        file: File,
+        mut write_tensor: impl FnMut(usize, &mut dyn Write) -> std::io::Result<()>,
+    ) -> std::io::Result<()> {
         let header = self.encode();
-        let mut write = || {
-            let mut file = BufWriter::with_capacity(1 << 20, File::create(path)?);
-            let mut end = file.seek(SeekFrom::Start(header.len() as u64))?;
-            for (index, (tensor, _)) in self.tensors().iter().enumerate() {
-                let size = tensor.size().0;
-                data(index, &mut file)?;
-                file.write_all(&vec![0; (self.padded(size) - size) as usize])?;
-                end += self.padded(size);
-                assert_eq!(file.stream_position()?, end, "{} has the wrong size", tensor.name);
-            }
-            file.rewind()?;
-            file.write_all(&header)?;
-            file.flush()
-        };
-        write().cannot("write", path)
+        let mut file = BufWriter::with_capacity(WRITE_BUFFER_BYTES, file);
+        // The header is written last, so that no reader takes an unfinished file for a GGUF.
+        let mut expected_end = file.seek(SeekFrom::Start(header.len() as u64))?;
+        for (index, (tensor, _)) in self.tensors().iter().enumerate() {
+            let size = tensor.size().0;
+            let padding = self.padded(size) - size;
+            write_tensor(index, &mut file)?;
+            file.write_all(&vec![0; padding as usize])?;
+            expected_end += size + padding;
+            assert_eq!(file.stream_position()?, expected_end, "{} has the wrong size", tensor.name);
+        }
+        file.rewind()?;
+        file.write_all(&header)?;
+        file.flush()
     }
 }
 
 impl Drop for Header {
     fn drop(&mut self) {
-        // SAFETY: the header is ours alone.
-        unsafe { sys::gguf_free(self.0) }
+        // SAFETY: nothing else holds the pointer.
+        unsafe { sys::gguf_free(self.raw) }
     }
 }

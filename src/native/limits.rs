@@ -1,9 +1,11 @@
-//! The limits that `ulimit` puts on memory, which an allocation that fails does not name.
+//! Adds to an out-of-memory error the `ulimit` that may have caused it. A failed allocation does
+//! not mention the limit, and is puzzling on a machine with plenty of free memory.
 
 use crate::units::Bytes;
 
-/// How ggml, C++, Rust, OpenMP and the system each say that they got no memory, in lower case.
-const SIGNS: [&str; 7] = [
+/// Parts of the messages, in lower case, with which ggml, C++, Rust, OpenMP and the system report
+/// that they got no memory.
+const OUT_OF_MEMORY_PHRASES: [&str; 7] = [
     "alloc",
     "mem_buffer",
     "out of memory",
@@ -13,13 +15,13 @@ const SIGNS: [&str; 7] = [
     "temporarily unavailable",
 ];
 
-/// The lowest limit, with its flag for `ulimit`.
+/// Returns the lowest limit on this process's memory, and the flag of `ulimit` that sets it.
 #[cfg(unix)]
 fn lowest_limit() -> Option<(Bytes, &'static str)> {
     let mut limits = Vec::new();
     for (resource, flag) in [(libc::RLIMIT_AS, "-v"), (libc::RLIMIT_DATA, "-d")] {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: it writes only to `limit`.
+        // SAFETY: the call writes only to `limit`.
         unsafe { libc::getrlimit(resource, &mut limit) };
         if limit.rlim_cur != libc::RLIM_INFINITY {
             limits.push((Bytes(limit.rlim_cur), flag));
@@ -33,12 +35,13 @@ fn lowest_limit() -> Option<(Bytes, &'static str)> {
     None
 }
 
-/// Puts the limit before the reason for a failure, if there is a limit and memory is what ran out.
-/// A worker has the limits of its parent.
+/// Adds the limit to the reason for a failure, if there is a limit and memory is what ran out.
+/// This also serves for a worker's failure, since a worker inherits the limits of this process.
 pub fn explain(reason: String) -> String {
     let lower_case = reason.to_lowercase();
+    let is_out_of_memory = OUT_OF_MEMORY_PHRASES.iter().any(|phrase| lower_case.contains(phrase));
     match lowest_limit() {
-        Some((limit, flag)) if SIGNS.iter().any(|sign| lower_case.contains(sign)) => format!(
+        Some((limit, flag)) if is_out_of_memory => format!(
             "out of memory: `ulimit {flag}` allows each process {limit}, which counts memory that is \
              reserved and never used ({reason})"
         ),
@@ -46,14 +49,16 @@ pub fn explain(reason: String) -> String {
     }
 }
 
-/// Has a panic name the limit too. Rust panics when a thread's stack cannot be mapped.
+/// Makes panics name the limit too. Rust panics when it gets no memory for a new thread's stack.
 pub fn explain_panics() {
     let usual_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         let reason = panic.payload_as_str().unwrap_or_default();
-        match explain(reason.to_owned()) {
-            explained if explained != reason => eprintln!("error: {explained}"),
-            _ => usual_hook(panic),
+        let explained = explain(reason.to_owned());
+        if explained == reason {
+            usual_hook(panic);
+        } else {
+            eprintln!("error: {explained}");
         }
     }));
 }

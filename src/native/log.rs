@@ -1,4 +1,5 @@
-//! llama.cpp's log, which is the only place where it gives reasons and resolved settings.
+//! Captures llama.cpp's log. Only there does llama.cpp say why a call failed, and what it chose for
+//! a setting such as `-fa auto`.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_void};
@@ -6,63 +7,75 @@ use std::io::Write;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{limits, owned, sys};
+use super::c_strings::from_c_string;
+use super::{limits, sys};
 
 static VERBOSE: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// llama.cpp logs on the thread that called it.
+    /// The log of the `capture` that is running on this thread. llama.cpp logs on its caller's thread.
     static CAPTURED: RefCell<Option<Log>> = const { RefCell::new(None) };
 }
 
+/// What llama.cpp logged during one call.
 #[derive(Debug, Default)]
 pub struct Log {
+    /// The messages of every level.
     pub text: String,
     errors: Vec<String>,
 }
 
 impl Log {
-    /// The first error that was logged: later ones only say that the caller failed too.
+    /// Returns why the call failed. That is the first error, since the later ones only say that
+    /// each calling function failed too.
     pub fn reason(&self) -> String {
-        let first = self.errors.iter().flat_map(|error| error.lines());
-        let line = first.map(str::trim).find(|line| line.contains(char::is_alphabetic));
-        let line = line.unwrap_or("llama.cpp gave no reason");
-        let message = match line.split_once(": ") {
-            Some((function, message)) if function.contains('_') && !function.contains(' ') => {
-                message
-            }
-            _ => line,
+        let mut lines = self.errors.iter().flat_map(|error| error.lines());
+        let message = match lines.find(|line| line.contains(char::is_alphabetic)) {
+            Some(line) => without_function_name(line.trim()),
+            None => "llama.cpp gave no reason",
         };
         limits::explain(message.to_owned())
     }
 }
 
-/// Copies the log to stderr from now on.
+/// Removes a prefix such as "llama_model_load: ".
+fn without_function_name(line: &str) -> &str {
+    match line.split_once(": ") {
+        Some((prefix, message)) if prefix.contains('_') && !prefix.contains(' ') => message,
+        _ => line,
+    }
+}
+
+/// Sets whether the log is also copied to stderr.
 pub fn set_verbose(verbose: bool) {
     VERBOSE.store(verbose, Ordering::Relaxed);
 }
 
+/// Sends llama.cpp's log to `receive`. By default it goes to stderr.
 pub(super) fn install() {
     static INSTALL: Once = Once::new();
     // SAFETY: `receive` lives as long as the program and uses no user data.
     INSTALL.call_once(|| unsafe { sys::llama_log_set(Some(receive), std::ptr::null_mut()) });
 }
 
-/// Runs `call`, and returns what llama.cpp logged meanwhile. Allocates only if it logs.
+/// Runs `call`, and returns its result with what llama.cpp logged meanwhile. This allocates only if
+/// something is logged, so a timed step can use it.
 pub(super) fn capture<T>(call: impl FnOnce() -> T) -> (T, Log) {
     install();
-    let outer = CAPTURED.replace(Some(Log::default()));
+    // Captures can be nested. The outer one's log is set aside, and put back afterwards.
+    let outer_log = CAPTURED.replace(Some(Log::default()));
     let result = call();
-    (result, CAPTURED.replace(outer).unwrap_or_default())
+    let log = CAPTURED.replace(outer_log).unwrap_or_default();
+    (result, log)
 }
 
 unsafe extern "C" fn receive(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
     // SAFETY: llama.cpp passes a C string.
-    let text = unsafe { owned(text) };
+    let text = unsafe { from_c_string(text) };
     if VERBOSE.load(Ordering::Relaxed) {
         let _ = std::io::stderr().write_all(text.as_bytes());
     }
-    // Destructors log too, possibly after this thread's storage is gone.
+    // This uses `try_with`, because a destructor may log after this thread's variables have been dropped.
     let _ = CAPTURED.try_with(|captured| {
         if let Some(log) = captured.borrow_mut().as_mut() {
             log.text.push_str(&text);

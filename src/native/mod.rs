@@ -1,20 +1,28 @@
-//! Safe wrappers over llama.cpp's C interface and the system. The home of `unsafe`.
+//! Safe wrappers over llama.cpp's C interface and the operating system. All of the crate's `unsafe`
+//! code is in this folder.
 #![allow(unsafe_code)]
 
 pub mod allocations;
 pub mod backend;
+mod batch;
 pub mod buffers;
+mod c_strings;
 pub mod context;
+mod context_params;
 #[cfg(any(feature = "cupti", test))]
 pub mod cupti;
 pub mod gguf;
 pub mod graph;
-mod heads;
 pub mod limits;
 pub mod log;
 pub mod model;
+mod model_params;
+mod mtp;
+mod node;
 pub mod peak;
+mod placement;
 pub mod product;
+mod quant;
 pub mod quantizer;
 pub mod rope_tables;
 pub mod rpc;
@@ -25,28 +33,5 @@ pub mod tensor;
 pub mod threads;
 pub mod vocabulary;
 
-use std::ffi::{CStr, CString, c_char};
-use std::path::Path;
-
+// The files of this folder reach llama.cpp's raw bindings as `sys`.
 use llama_cpp_sys_2 as sys;
-
-use crate::error::{Error, Result};
-
-fn c_string(text: &str) -> Result<CString> {
-    CString::new(text).map_err(|_| Error::Usage(format!("{text:?} holds a NUL character")))
-}
-
-/// llama.cpp takes paths as UTF-8 on every system.
-fn c_path(path: &Path) -> Result<CString> {
-    c_string(path.to_str().ok_or_else(|| Error::bad_file(path, "the path is not valid UTF-8"))?)
-}
-
-/// # Safety
-/// `text` is null or ends with NUL.
-unsafe fn owned(text: *const c_char) -> String {
-    if text.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-}

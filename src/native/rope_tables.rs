@@ -1,12 +1,13 @@
-//! Reaches the tables of cosines and sines in candle's quantized llama.
+//! Gets at the private RoPE tables (of cosines and sines) in candle's quantized llama.
 //!
-//! That model computes them from the base frequency alone and keeps them private, so it has no way
-//! to follow Llama 3's `rope_freqs`. Writing other numbers into them changes neither the code that
-//! candle runs nor its speed.
+//! candle computes these tables from the base frequency alone, and ignores the `rope_freqs` tensor
+//! with which Llama 3 scales them. We correct that by writing other numbers into the tables, which
+//! changes neither the code that candle runs nor its speed.
 //!
-//! The structs below have the same fields, in the same order, as candle's private ones, and so the
-//! compiler lays them out alike. Rust does not promise that. Hence candle's version is pinned, the
-//! sizes are compared when compiling, and what is found is checked before it is handed out.
+//! The structs below have the same field types, in the same order, as candle's private structs. The
+//! compiler therefore gives them the same layout, although Rust does not promise that. As safeguards,
+//! candle's version is pinned, the sizes are compared at compile time, and `of_llama` checks two
+//! values that it knows before it hands anything out.
 #![expect(dead_code, reason = "most fields are only here to take up their space")]
 
 use std::collections::HashMap;
@@ -18,6 +19,7 @@ use candle_transformers::models::with_tracing::QMatMul;
 use candle_transformers::quantized_nn::RmsNorm;
 use tracing::Span;
 
+/// Mirrors candle's `ModelWeights`.
 struct ModelLayout {
     embedding: Embedding,
     layers: Vec<LayerLayout>,
@@ -28,6 +30,7 @@ struct ModelLayout {
     head_span: Span,
 }
 
+/// Mirrors candle's `LayerWeights`.
 struct LayerLayout {
     query: QMatMul,
     key: QMatMul,
@@ -49,11 +52,13 @@ struct LayerLayout {
     feed_forward_span: Span,
 }
 
+/// Mirrors candle's `MlpOrMoe`.
 enum FeedForwardLayout {
     Dense(DenseLayout),
     Experts { used: usize, router: QMatMul, experts: Vec<DenseLayout> },
 }
 
+/// Mirrors candle's `Mlp`.
 struct DenseLayout {
     gate: QMatMul,
     down: QMatMul,
@@ -63,22 +68,24 @@ struct DenseLayout {
 const _: () = assert!(size_of::<ModelLayout>() == size_of::<ModelWeights>());
 const _: () = assert!(align_of::<ModelLayout>() == align_of::<ModelWeights>());
 
-/// A row for each position, and a column for each pair of values in a head. All layers share them.
+/// Each table has a row for each position, and a column for each pair of values in an attention
+/// head. These tensors share their storage with the tables of every layer.
 pub struct RopeTables {
     pub cos: Tensor,
     pub sin: Tensor,
 }
 
-/// `None` if the model's known sizes are not where they are expected.
+/// Returns the model's tables. `layers` and `head_width` are the sizes that the model is known to
+/// have. If the mirrored structs show other sizes, the layouts differ, and the result is `None`.
 pub fn of_llama(model: &ModelWeights, layers: usize, head_width: usize) -> Option<RopeTables> {
     // SAFETY: the two types are laid out alike, as the head of this file explains.
     let layout = unsafe { &*std::ptr::from_ref(model).cast::<ModelLayout>() };
     if layout.layers.len() != layers {
         return None;
     }
-    let first = layout.layers.first()?;
-    if first.head_width != head_width {
+    let first_layer = layout.layers.first()?;
+    if first_layer.head_width != head_width {
         return None;
     }
-    Some(RopeTables { cos: first.cos.clone(), sin: first.sin.clone() })
+    Some(RopeTables { cos: first_layer.cos.clone(), sin: first_layer.sin.clone() })
 }

@@ -1,35 +1,54 @@
-//! Both ends of llama.cpp's RPC, which has no bindings and is reached by name.
+//! The client and the server of llama.cpp's RPC back end, which computes on another machine's devices.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char, c_void};
-use std::net::{SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
+use std::io;
+use std::net::{SocketAddr, SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use super::{backend, c_string, sys};
+use super::c_strings::c_string;
+use super::{backend, scratch, sys};
 use crate::error::{Error, Result};
 use crate::record::{CPU, LoadSettings};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-fn function(name: &CStr) -> Result<*mut c_void> {
+/// The signature of `ggml_backend_rpc_add_server` in ggml-rpc.h.
+type AddServer = unsafe extern "C" fn(endpoint: *const c_char) -> sys::ggml_backend_reg_t;
+
+/// The signature of `ggml_backend_rpc_start_server` in ggml-rpc.h.
+type StartServer = unsafe extern "C" fn(
+    endpoint: *const c_char,
+    cache_folder: *const c_char,
+    threads: usize,
+    device_count: usize,
+    devices: *mut sys::ggml_backend_dev_t,
+);
+
+/// Looks up a function of the RPC back end by its name. llama-cpp-sys-2 has no bindings for them.
+fn find_function(name: &CStr) -> Result<*mut c_void> {
     backend::init();
-    // SAFETY: the names outlive the calls, and the registry is checked for null.
-    let address = unsafe {
-        let rpc = sys::ggml_backend_reg_by_name(c"RPC".as_ptr());
-        (!rpc.is_null()).then(|| sys::ggml_backend_reg_get_proc_address(rpc, name.as_ptr()))
-    };
-    address
-        .filter(|address| !address.is_null())
-        .ok_or_else(|| Error::Unsupported("this build has no RPC: build with GGML_RPC=ON".into()))
+    // SAFETY: the name outlives the call.
+    let rpc = unsafe { sys::ggml_backend_reg_by_name(c"RPC".as_ptr()) };
+    if !rpc.is_null() {
+        // SAFETY: the back end exists, and the name outlives the call.
+        let address = unsafe { sys::ggml_backend_reg_get_proc_address(rpc, name.as_ptr()) };
+        if !address.is_null() {
+            return Ok(address);
+        }
+    }
+    Err(Error::Unsupported("this build has no RPC: build with GGML_RPC=ON".into()))
 }
 
-/// Adds the devices of the servers at these `HOST:PORT`s.
+/// Adds the devices of the servers that `load.rpc` names, each as `HOST:PORT`, to llama.cpp's.
 pub(super) fn connect(load: &LoadSettings) -> Result<()> {
     static CONNECTED: Mutex<Vec<String>> = Mutex::new(Vec::new());
     let mut connected = CONNECTED.lock().unwrap_or_else(PoisonError::into_inner);
-    // A server cannot be removed, and llama.cpp would use it unasked.
-    if load.devices.is_none() && connected.iter().any(|known| !load.rpc.contains(known)) {
+    // llama.cpp cannot forget a server. Unless the devices are named, it would also put layers on
+    // a server that an earlier model used and this one did not ask for.
+    let has_unwanted_server = connected.iter().any(|endpoint| !load.rpc.contains(endpoint));
+    if has_unwanted_server && load.devices.is_none() {
         return Err(Error::Unsupported(
             "this process has used other RPC servers; name the devices to use".into(),
         ));
@@ -44,61 +63,63 @@ pub(super) fn connect(load: &LoadSettings) -> Result<()> {
 }
 
 fn add_server(endpoint: &str) -> Result<()> {
-    type AddServer = unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t;
-    let failed = |cause: String| {
+    let cannot_connect = |cause: &str| {
         Error::Engine(format!("cannot connect to the RPC server {endpoint}: {cause}"))
     };
-    // llama.cpp would wait without limit, and then not say why it failed. It speaks only IPv4.
-    let address = endpoint.to_socket_addrs().and_then(|mut all| {
-        all.find(|address| address.is_ipv4()).ok_or(std::io::ErrorKind::NotFound.into())
-    });
-    address
-        .and_then(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT))
-        .map_err(|cause| failed(cause.to_string()))?;
-    // SAFETY: `AddServer` is the signature in ggml-rpc.h, and the result is checked for null.
+    if let Err(cause) = try_connecting(endpoint) {
+        return Err(cannot_connect(&cause.to_string()));
+    }
+    let address = find_function(c"ggml_backend_rpc_add_server")?;
+    // SAFETY: `AddServer` is the function's signature, and the result is checked for null.
     unsafe {
-        let add_server = std::mem::transmute::<*mut c_void, AddServer>(function(
-            c"ggml_backend_rpc_add_server",
-        )?);
+        let add_server = std::mem::transmute::<*mut c_void, AddServer>(address);
         let server = add_server(c_string(endpoint)?.as_ptr());
         if server.is_null() {
-            return Err(failed("it offers no device, or speaks another version".into()));
+            return Err(cannot_connect("it offers no device, or speaks another version"));
         }
         sys::ggml_backend_register(server);
     }
     Ok(())
 }
 
-/// Lends the devices to one client after another. Without names: every GPU, or else the CPU.
-pub fn serve(address: SocketAddrV4, devices: &[String], threads: u32) -> Result<Infallible> {
-    type StartServer = unsafe extern "C" fn(
-        *const c_char,
-        *const c_char,
-        usize,
-        usize,
-        *mut sys::ggml_backend_dev_t,
-    );
-    let mut devices =
-        devices.iter().map(|name| backend::device_named(name)).collect::<Result<Vec<_>>>()?;
+/// Connects and hangs up again, to learn whether a server can be reached. llama.cpp would wait
+/// without a time limit, and then not say why it failed.
+fn try_connecting(endpoint: &str) -> io::Result<()> {
+    // llama.cpp's RPC supports only IPv4.
+    let Some(address) = endpoint.to_socket_addrs()?.find(SocketAddr::is_ipv4) else {
+        return Err(io::ErrorKind::NotFound.into());
+    };
+    TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)?;
+    Ok(())
+}
+
+/// Runs a server that offers the named devices to one client after another. Without names, it
+/// offers every GPU, or the CPU if there is no GPU. It returns only if it fails.
+pub fn serve(address: SocketAddrV4, device_names: &[String], threads: u32) -> Result<Infallible> {
+    let mut devices = Vec::new();
+    for name in device_names {
+        devices.push(backend::device_named(name)?);
+    }
     if devices.is_empty() {
         devices.extend(backend::handles().filter(|&device| backend::is_gpu(device)));
     }
     if devices.is_empty() {
         devices.push(backend::device_named(CPU)?);
     }
-    // llama.cpp would not say why it cannot.
+    // llama.cpp would not say why it cannot listen, so the port is tried here and released again.
     TcpListener::bind(address)
         .map_err(|cause| Error::Usage(format!("cannot listen on {address}: {cause}")))?;
     let endpoint = c_string(&address.to_string())?;
-    super::scratch::fix_in_later_backends()?;
-    // SAFETY: `StartServer` is the signature in ggml-rpc.h. A null folder means no cache of tensors.
+    scratch::fix_in_later_backends()?;
+
+    let function = find_function(c"ggml_backend_rpc_start_server")?;
+    let no_cache_folder = std::ptr::null();
+    // SAFETY: `StartServer` is the function's signature, and the arguments outlive the call.
     unsafe {
-        let start = std::mem::transmute::<*mut c_void, StartServer>(function(
-            c"ggml_backend_rpc_start_server",
-        )?);
-        start(
+        let start_server = std::mem::transmute::<*mut c_void, StartServer>(function);
+        start_server(
             endpoint.as_ptr(),
-            std::ptr::null(),
+            no_cache_folder,
             threads as usize,
             devices.len(),
             devices.as_mut_ptr(),

@@ -1,10 +1,13 @@
-// C entry points for the parts of llama.cpp's own headers in src/ that we need.
-// Those are not installed, so their declarations are repeated here for the exact version that Cargo.toml pins.
+// C functions through which Rust reaches llama.cpp's internal C++ interface.
+//
+// llama.cpp does not install its internal headers, so the declarations that we need are repeated here
+// for the exact version that Cargo.toml pins. The linker finds the definitions in llama.cpp.
 #include <exception>
 #include <map>
 
 #include "llama.h"
 
+// These declarations are from llama-ext.h.
 struct llama_memory_breakdown_data { size_t model, context, compute; };
 std::map<ggml_backend_buffer_type_t, llama_memory_breakdown_data> llama_get_memory_breakdown(const llama_context *);
 
@@ -18,14 +21,17 @@ quantize_state_impl * llama_quant_init(const llama_model *, const llama_model_qu
 void llama_quant_compute_types(quantize_state_impl *, llama_ftype, ggml_tensor **, ggml_type *, size_t);
 void llama_quant_free(quantize_state_impl *);
 
+// This is the one method that we need from llama-model.h.
 struct llama_model { const ggml_tensor * get_tensor(const char * name) const; };
 
 class llm_graph_result;
-// The start of an llm_graph_result.
+// Mirrors the first fields of llm_graph_result, which is in llama-graph.h.
 struct graph_tensors { void * virtual_table; ggml_tensor * inp_tokens, * inp_embd, * logits, * embd, * embd_pooled; };
 
 extern "C" const ggml_tensor * dyno_output_without_logits(llama_context *);
 
+// These are the two methods that we need from llama-context.h. The private one returns the last
+// graph's result. It stays private here, since some compilers put that into the symbol's name.
 struct llama_context {
     ggml_backend_sched_t get_sched() const;
 
@@ -42,18 +48,20 @@ extern "C" const ggml_tensor * dyno_model_tensor(const llama_model * model, cons
     return model->get_tensor(name);
 }
 
-// The result of the last graph, or null if that ended in logits.
+// Returns the embeddings that the last graph computed, or null if that graph ended in logits.
 extern "C" const ggml_tensor * dyno_output_without_logits(llama_context * context) {
     const auto * graph = reinterpret_cast<const graph_tensors *>(context->get_gf_res_prev());
     if (graph->logits) return nullptr;
     return graph->embd_pooled ? graph->embd_pooled : graph->embd;
 }
 
-// llama.h sets this callback once and for all, and even an idle one changes how a GPU runs a graph.
+// Sets or removes the eval callback of an existing context. llama.h can set it only when the context
+// is created, and even a callback that does nothing changes how a GPU runs a graph.
 extern "C" void dyno_set_eval_callback(const llama_context * context, ggml_backend_sched_eval_callback callback, void * user) {
     ggml_backend_sched_set_eval_callback(context->get_sched(), callback, user);
 }
 
+// Calls `each` for every type of buffer, with the bytes of weights, of cache and of compute buffers.
 extern "C" void dyno_memory_breakdown(
         const llama_context * context,
         void (*each)(void *, ggml_backend_buffer_type_t, size_t, size_t, size_t), void * user) {
@@ -62,7 +70,8 @@ extern "C" void dyno_memory_breakdown(
     }
 }
 
-// An exception must not unwind into Rust, so it becomes a message for `fail`.
+// Writes to `types` the type that the quantizer would give each of the `count` tensors.
+// An exception must not unwind into Rust, so its message is passed to `fail` instead.
 extern "C" void dyno_quant_types(
         const llama_quant_model_desc * shape, llama_ftype ftype, ggml_tensor ** tensors, ggml_type * types, size_t count,
         void (*fail)(void *, const char *), void * user) {

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{backend, c_string, owned, sys};
+use super::c_strings::{c_string, from_c_string};
+use super::{backend, sys};
 use crate::error::{Error, Result};
 use crate::units::Bytes;
 
-/// Always one that ggml knows.
+/// The type of a tensor's elements, such as f16 or q4_0. It always holds a number that ggml knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorType(sys::ggml_type);
 
@@ -24,63 +25,73 @@ impl TensorType {
         Self(raw)
     }
 
+    /// Returns the type that has this number in ggml's `enum ggml_type`.
     #[cfg(any(feature = "cupti", test))]
     pub(super) fn numbered(number: usize) -> Option<Self> {
-        (0..sys::GGML_TYPE_COUNT).nth(number).map(Self)
+        let raw = sys::ggml_type::try_from(number).ok()?;
+        if raw < sys::GGML_TYPE_COUNT { Some(Self(raw)) } else { None }
     }
 
     pub(super) fn raw(self) -> sys::ggml_type {
         self.0
     }
 
-    /// The elements that are stored together.
+    /// The number of elements that are quantized together, such as 32 for q4_0. It is 1 for floats.
     pub fn block_length(self) -> u64 {
-        // SAFETY: the type is in range, as in each call below.
+        // SAFETY: ggml knows the type.
         unsafe { sys::ggml_blck_size(self.0) as u64 }
     }
 
+    /// The bytes that this many elements take.
     pub fn size_of(self, elements: u64) -> Bytes {
-        // SAFETY: see `block_length`.
-        let block = unsafe { sys::ggml_type_size(self.0) } as u64;
-        Bytes((elements / self.block_length()).saturating_mul(block))
+        // SAFETY: ggml knows the type.
+        let block_bytes = unsafe { sys::ggml_type_size(self.0) } as u64;
+        Bytes((elements / self.block_length()).saturating_mul(block_bytes))
     }
 
     pub fn is_quantized(self) -> bool {
-        // SAFETY: see `block_length`.
+        // SAFETY: ggml knows the type.
         unsafe { sys::ggml_is_quantized(self.0) }
     }
 
-    /// Encodes whole blocks with ggml's own quantizer, weighing all values equally.
+    /// Converts floats to this type with ggml's own quantizer. They must fill whole blocks.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
         let length = values.len() as u64;
         assert_eq!(length % self.block_length(), 0, "{self} is stored in whole blocks");
         backend::init();
-        // SAFETY: see `block_length`.
-        let importance = unsafe { sys::ggml_quantize_requires_imatrix(self.0) }
-            .then(|| vec![1.0f32; values.len()]);
-        let importance = importance.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
+
+        // The smallest types cannot be made without an importance matrix. They get one in which
+        // all values are equally important.
+        // SAFETY: ggml knows the type.
+        let needs_importance = unsafe { sys::ggml_quantize_requires_imatrix(self.0) };
+        let ones = if needs_importance { vec![1.0f32; values.len()] } else { Vec::new() };
+        let importance = if needs_importance { ones.as_ptr() } else { std::ptr::null() };
+
         let size = self.size_of(length).0 as usize;
-        let mut aligned = vec![0u64; size.div_ceil(8)];
-        // SAFETY: this is one row of `length` values, and the output has room for it.
+        // The buffer is of `u64` so that it is aligned for the fields of any block.
+        let mut output = vec![0u64; size.div_ceil(size_of::<u64>())];
+        let start = 0;
+        let rows = 1;
+        // SAFETY: the input is one row of `length` values, and the output has room for that row.
         unsafe {
             sys::ggml_quantize_chunk(
                 self.0,
                 values.as_ptr(),
-                aligned.as_mut_ptr().cast(),
-                0,
-                1,
+                output.as_mut_ptr().cast(),
+                start,
+                rows,
                 length as i64,
                 importance,
             );
         }
-        bytemuck::cast_slice(&aligned)[..size].to_vec()
+        bytemuck::cast_slice(&output)[..size].to_vec()
     }
 }
 
 impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // SAFETY: returns a static string.
-        f.write_str(&unsafe { owned(sys::ggml_type_name(self.0)) })
+        // SAFETY: ggml returns a static string.
+        f.write_str(&unsafe { from_c_string(sys::ggml_type_name(self.0)) })
     }
 }
 
@@ -88,37 +99,42 @@ impl FromStr for TensorType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        // Retired types keep their numbers, with a block length of zero.
-        let mut types = (0..sys::GGML_TYPE_COUNT).map(Self).filter(|kind| kind.block_length() > 0);
-        let found = types.find(|kind| kind.to_string().eq_ignore_ascii_case(name));
-        found.ok_or_else(|| Error::Usage(format!("ggml has no tensor type {name}")))
+        for kind in (0..sys::GGML_TYPE_COUNT).map(Self) {
+            // A type that ggml has removed keeps its number, with a block length of zero.
+            let is_removed = kind.block_length() == 0;
+            if !is_removed && kind.to_string().eq_ignore_ascii_case(name) {
+                return Ok(kind);
+            }
+        }
+        Err(Error::Usage(format!("ggml has no tensor type {name}")))
     }
 }
 
+/// A tensor's name, shape and type, without its data.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorInfo {
     pub name: String,
-    /// In ggml's order: the row length first.
+    /// The axes are in ggml's order, which puts the length of a row first.
     pub shape: Vec<u64>,
     pub kind: TensorType,
 }
 
 impl TensorInfo {
     pub fn elements(&self) -> u64 {
-        self.shape.iter().fold(1, |product, &length| product.saturating_mul(length))
+        self.shape.iter().fold(1, |elements, &length| elements.saturating_mul(length))
     }
 
     pub fn size(&self) -> Bytes {
         self.kind.size_of(self.elements())
     }
 
-    /// A tensor without data, as the GGUF writer and the quantizer take it.
+    /// Builds a ggml tensor without data, which is what the GGUF writer and the quantizer take.
     pub(super) fn to_raw(&self) -> Result<sys::ggml_tensor> {
         let name = c_string(&self.name)?;
         if !self.shape[0].is_multiple_of(self.kind.block_length()) {
-            let (name, length, kind) = (&self.name, self.shape[0], self.kind);
             return Err(Error::Usage(format!(
-                "{name} has rows of {length}, which {kind} cannot hold"
+                "{} has rows of {}, which {} cannot hold",
+                self.name, self.shape[0], self.kind
             )));
         }
         // SAFETY: all zeros is an empty tensor, and `ggml_set_name` cuts the name to fit.
@@ -128,15 +144,17 @@ impl TensorInfo {
             raw
         };
         raw.type_ = self.kind.0;
+        // `ne` is the number of elements along each axis, and `nb` is each axis's stride in bytes.
+        // Along a row, the stride is that from one block to the next.
         raw.nb[0] = self.kind.size_of(self.kind.block_length()).0 as usize;
-        let mut elements = 1;
+        let mut stride_elements = 1;
         for axis in 0..raw.ne.len() {
             if axis > 0 {
-                raw.nb[axis] = self.kind.size_of(elements).0 as usize;
+                raw.nb[axis] = self.kind.size_of(stride_elements).0 as usize;
             }
             let length = self.shape.get(axis).copied().unwrap_or(1);
             raw.ne[axis] = length as i64;
-            elements *= length;
+            stride_elements *= length;
         }
         Ok(raw)
     }

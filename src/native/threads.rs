@@ -6,31 +6,37 @@ use super::{backend, sys, system};
 use crate::error::{Error, Result};
 use crate::record::{Scheduling, Settings, Unapplied};
 
-/// `GGML_MAX_N_THREADS`.
+/// ggml's `GGML_MAX_N_THREADS`, which is also the length of its CPU masks.
 const MAX_THREADS: usize = 512;
 
-/// Whether each CPU may be used.
-type Mask = [bool; MAX_THREADS];
+/// For each CPU, whether threads may run on it.
+type CpuMask = [bool; MAX_THREADS];
 
-/// ggml pins the thread that calls it, and that thread's OpenMP team, and never undoes this.
+/// What is needed to undo a CPU mask.
+///
+/// ggml pins the thread that calls it, and that thread's OpenMP threads, and never unpins them.
+/// A later context without a mask would stay on the same CPUs, so we unpin the threads ourselves.
 #[derive(Clone, Copy)]
 struct Pinned {
-    earlier_cpus: Mask,
+    /// The CPUs that the threads could use before they were pinned.
+    earlier_cpus: CpuMask,
+    /// The number of threads that may have been pinned.
     threads: u32,
 }
 
 thread_local! {
     static PINNED: Cell<Option<Pinned>> = const { Cell::new(None) };
-    /// A priority cannot be taken back without privileges.
+    /// The last priority other than 0 that was set. It stays in force when a later context asks
+    /// for 0, because going back can take privileges.
     static PRIORITY: Cell<i32> = const { Cell::new(0) };
 }
 
-fn mask_of(cpus: &[usize]) -> Mask {
+fn mask_of(cpus: &[usize]) -> CpuMask {
     std::array::from_fn(|cpu| cpus.contains(&cpu))
 }
 
-/// The CPUs that this thread could use before any mask of ours.
-fn allowed_cpus() -> Mask {
+/// The CPUs that this thread could use before we applied any mask.
+fn unpinned_cpus() -> CpuMask {
     match PINNED.get() {
         Some(pinned) => pinned.earlier_cpus,
         None => mask_of(&system::affinity()),
@@ -41,11 +47,12 @@ fn uses_openmp() -> bool {
     backend::instructions().iter().any(|option| option == "OPENMP")
 }
 
-fn list(cpus: impl Iterator<Item = usize>) -> String {
+fn comma_separated(cpus: impl Iterator<Item = usize>) -> String {
     Vec::from_iter(cpus.map(|cpu| cpu.to_string())).join(",")
 }
 
-/// Refuses threads and CPUs that cannot be had. ggml would run without the mask, or with a part of it.
+/// Refuses a number of threads or a CPU mask that cannot be applied. ggml would go on without the
+/// mask, or with only a part of it.
 pub fn check(settings: &Settings) -> Result<()> {
     let cpus = &settings.scheduling.cpus;
     if settings.n_threads as usize > MAX_THREADS || cpus.iter().any(|&cpu| cpu >= MAX_THREADS) {
@@ -59,12 +66,12 @@ pub fn check(settings: &Settings) -> Result<()> {
     if !cfg!(any(target_os = "linux", windows)) {
         return Err(Error::Unsupported("llama.cpp cannot apply a CPU mask (-C) here".into()));
     }
-    let allowed = allowed_cpus();
-    let missing = list(cpus.iter().copied().filter(|&cpu| !allowed[cpu]));
+    let allowed = unpinned_cpus();
+    let missing = comma_separated(cpus.iter().copied().filter(|&cpu| !allowed[cpu]));
     if missing.is_empty() {
         return Ok(());
     }
-    let allowed = list((0..MAX_THREADS).filter(|&cpu| allowed[cpu]));
+    let allowed = comma_separated((0..MAX_THREADS).filter(|&cpu| allowed[cpu]));
     Err(Error::Unsupported(format!(
         "the CPU mask (-C) names CPU {missing}, but this process may use only CPU {allowed}"
     )))
@@ -79,18 +86,22 @@ pub fn set_priority(priority: i32) -> Result<()> {
     Ok(())
 }
 
-/// The threads that really compute when this many are asked for.
+/// Returns how many threads really compute when `asked` are asked for. OpenMP can limit them.
 pub fn granted(asked: u32) -> u32 {
-    let limit = std::env::var("OMP_THREAD_LIMIT").ok().and_then(|text| text.trim().parse().ok());
-    match limit {
-        Some(limit @ 1..) if uses_openmp() => asked.min(limit),
-        _ => asked,
+    if let Ok(text) = std::env::var("OMP_THREAD_LIMIT")
+        && let Ok(limit) = text.trim().parse::<u32>()
+        && limit > 0
+        && uses_openmp()
+    {
+        return asked.min(limit);
     }
+    asked
 }
 
-/// The settings of threads that llama.cpp takes without an error, and does not follow.
+/// Lists the thread settings that llama.cpp accepts without an error, but does not follow.
 pub fn unapplied(settings: &Settings) -> Vec<Unapplied> {
-    let (scheduling, threads) = (&settings.scheduling, granted(settings.n_threads));
+    let scheduling = &settings.scheduling;
+    let threads = granted(settings.n_threads);
     let mut found = Vec::new();
     let mut add = |flag: &str, reason: &str| found.push(Unapplied::new(flag, reason));
 
@@ -120,31 +131,35 @@ pub fn unapplied(settings: &Settings) -> Vec<Unapplied> {
 }
 
 /// The threads of one context.
-pub(super) struct Pool {
+pub(super) struct ThreadPool {
     raw: *mut sys::ggml_threadpool,
     threads: u32,
-    /// The CPUs of the first thread, which is the calling one. Empty without a mask.
-    own_cpus: Vec<usize>,
+    /// The CPUs for the calling thread, which ggml uses as the pool's first thread. The list is
+    /// empty if there is no CPU mask.
+    first_thread_cpus: Vec<usize>,
 }
 
-impl Pool {
+impl ThreadPool {
     pub fn new(settings: &Settings) -> Result<Self> {
         check(settings)?;
         let scheduling = &settings.scheduling;
-        let mut own_cpus = scheduling.cpus.clone();
-        if scheduling.cpu_strict {
-            own_cpus = Vec::from_iter(own_cpus.into_iter().min());
-        }
-        let mut pool = Self { raw: std::ptr::null_mut(), threads: settings.n_threads, own_cpus };
-        pool.enter()?;
+        let first_thread_cpus = match scheduling.cpus.iter().min() {
+            // With `--cpu-strict`, each thread gets one CPU of the mask, starting from the lowest.
+            Some(&lowest) if scheduling.cpu_strict => vec![lowest],
+            _ => scheduling.cpus.clone(),
+        };
+        let mut pool =
+            Self { raw: std::ptr::null_mut(), threads: settings.n_threads, first_thread_cpus };
+        // Creating the pool may already pin this thread, so its earlier CPUs are noted first.
+        pool.apply_cpu_mask()?;
 
-        // SAFETY: returns plain data.
+        // SAFETY: the function only returns plain data.
         let mut params = unsafe { sys::ggml_threadpool_params_default(pool.threads as i32) };
         params.cpumask = mask_of(&scheduling.cpus);
         params.strict_cpu = scheduling.cpu_strict;
         params.poll = scheduling.poll;
         params.prio = scheduling.priority;
-        // SAFETY: the parameters are within its limits, and it copies them.
+        // SAFETY: `check` has kept the parameters within ggml's limits, and ggml copies them.
         pool.raw = unsafe { sys::ggml_threadpool_new(&mut params) };
         if pool.raw.is_null() {
             return Err(Error::Engine("llama.cpp could not start its threads".into()));
@@ -156,35 +171,41 @@ impl Pool {
         self.raw
     }
 
-    /// Called before each computation, so that it runs under this pool's mask and no other.
-    pub fn enter(&self) -> Result<()> {
-        if self.own_cpus.is_empty() {
+    /// Call this before each computation, so that it runs under this pool's mask, and not under
+    /// one that another context left behind.
+    pub fn apply_cpu_mask(&self) -> Result<()> {
+        if self.first_thread_cpus.is_empty() {
             unpin();
             return Ok(());
         }
-        let threads = PINNED.get().map_or(0, |pinned| pinned.threads).max(self.threads);
-        PINNED.set(Some(Pinned { earlier_cpus: allowed_cpus(), threads }));
-        // With OpenMP, ggml applies a mask only where it has several threads.
+        let pinned_before = PINNED.get().map_or(0, |pinned| pinned.threads);
+        let threads = pinned_before.max(self.threads);
+        PINNED.set(Some(Pinned { earlier_cpus: unpinned_cpus(), threads }));
+        // ggml applies the mask itself, except to a single thread in a build with OpenMP.
         if self.threads == 1 {
-            system::set_affinity(&self.own_cpus)?;
+            system::set_affinity(&self.first_thread_cpus)?;
         }
         Ok(())
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        // SAFETY: it is ours alone, and freeing a null pool does nothing.
+        // SAFETY: nothing else holds the pointer, and freeing a null pool does nothing.
         unsafe { sys::ggml_threadpool_free(self.raw) };
         unpin();
     }
 }
 
-/// Gives pinned threads their earlier CPUs back. Only a graph reaches OpenMP's, so an empty one is run.
+/// Gives pinned threads their earlier CPUs back.
+///
+/// We cannot reach OpenMP's threads directly, but ggml applies a pool's mask to them whenever it
+/// computes. So this computes an empty graph, on a pool whose mask is the earlier CPUs.
 fn unpin() {
     let Some(Pinned { earlier_cpus, threads }) = PINNED.take() else { return };
-    // SAFETY: the context has room for one graph, which needs no scratch buffer.
+    // SAFETY: the ggml context has room for one graph, and an empty graph needs no scratch buffer.
     unsafe {
+        // With OpenMP, ggml applies a mask only if there are at least two threads.
         let mut params = sys::ggml_threadpool_params_default(threads.max(2) as i32);
         params.cpumask = earlier_cpus;
         let pool = sys::ggml_threadpool_new(&mut params);
@@ -195,6 +216,7 @@ fn unpin() {
         });
         let graph = sys::ggml_new_graph_custom(context, 1, false);
         let mut plan = sys::ggml_graph_plan(graph, params.n_threads, pool);
+        // The plan for an empty graph would use fewer threads than were pinned.
         plan.n_threads = params.n_threads;
         sys::ggml_graph_compute(graph, &mut plan);
         sys::ggml_free(context);

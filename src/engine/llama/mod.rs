@@ -16,7 +16,7 @@ use crate::files::{self, Existing};
 use crate::model::Model;
 use crate::native::backend;
 use crate::native::context::Context;
-use crate::native::graph::Tap;
+use crate::native::graph::GraphHooks;
 use crate::native::model::{self as native, Allocation};
 use crate::native::threads;
 use crate::record::{
@@ -191,13 +191,13 @@ impl Loader for LlamaLoader {
     }
 
     fn open_observed(&mut self, settings: &Settings, capacity: Tokens) -> Result<Observed> {
-        let tap = Rc::new(Tap::default());
+        let hooks = Rc::new(GraphHooks::default());
         let engine =
             self.start(settings, capacity, Allocation::Real, |weights, settings, capacity| {
-                Context::tapped(weights, settings, capacity, tap.clone())
+                Context::with_hooks(weights, settings, capacity, hooks.clone())
             })?;
-        tap.hears_ticks.set(engine.effective().is_cpu_only());
-        Ok(super::observed(engine, observer::GraphObserver(tap)))
+        hooks.uses_ticks.set(engine.effective().is_cpu_only());
+        Ok(super::observed(engine, observer::GraphObserver(hooks)))
     }
 
     fn vocabulary(&mut self) -> Result<Vocabulary> {

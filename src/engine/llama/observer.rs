@@ -7,11 +7,11 @@ use std::time::Instant;
 use super::kernels::kernels;
 use crate::engine::Observer;
 use crate::error::{Error, Result};
-use crate::native::graph::{Tap, Watching};
+use crate::native::graph::{GraphHooks, Watching};
 use crate::record::{Kernel, Listing, Method};
 use crate::units::Tokens;
 
-pub struct GraphObserver(pub Rc<Tap>);
+pub struct GraphObserver(pub Rc<GraphHooks>);
 
 impl Observer for GraphObserver {
     fn start_listing(&mut self) -> Result<()> {
@@ -23,13 +23,13 @@ impl Observer for GraphObserver {
         let seen = self.0.stop();
         let computed = seen.nodes.iter().filter(|node| node.is_computed).count();
         // Fusion can be turned off from the environment.
-        let listed = kernels(&seen.nodes, self.0.hears_ticks.get() && seen.ticks < computed);
+        let listed = kernels(&seen.nodes, self.0.uses_ticks.get() && seen.ticks < computed);
         let bytes = listed
             .iter()
             .filter_map(|(kernel, _)| kernel.work)
             .map(|it| it.bytes)
             .reduce(std::ops::Add::add);
-        if !self.0.hears_ticks.get() {
+        if !self.0.uses_ticks.get() {
             let kernels = Kernel::with_gaps(listed.into_iter().map(|(kernel, _)| kernel));
             return Ok(Listing { method: Method::Synchronized, kernels, bytes });
         }
@@ -46,7 +46,7 @@ impl Observer for GraphObserver {
 
     fn start_timing(&mut self, expected: usize) -> Result<()> {
         self.0.start(
-            if self.0.hears_ticks.get() { Watching::Ticks } else { Watching::EachNode },
+            if self.0.uses_ticks.get() { Watching::Ticks } else { Watching::EachNode },
             expected,
         );
         Ok(())
