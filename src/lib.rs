@@ -65,7 +65,7 @@ pub mod internals {
     pub use crate::report::html::page;
     pub use crate::report::saved::compare as compare_saved;
     pub use crate::report::tune::{json as tune_json, text as tune_text};
-    pub use crate::telemetry::ceiling::beyond_caches;
+    pub use crate::telemetry::peak::beyond_caches;
     pub use crate::telemetry::sampler::{Clock, Sampler, Subject};
 
     /// The modules that format the commands' results, for the snapshot tests.

@@ -75,7 +75,7 @@ unsafe extern "C" fn receive(level: sys::ggml_log_level, text: *const c_char, _:
     if VERBOSE.load(Ordering::Relaxed) {
         let _ = std::io::stderr().write_all(text.as_bytes());
     }
-    // This uses `try_with`, because a destructor may log after this thread's variables have been dropped.
+    // A destructor may log after this thread's variables have been dropped, so this uses `try_with`.
     let _ = CAPTURED.try_with(|captured| {
         if let Some(log) = captured.borrow_mut().as_mut() {
             log.text.push_str(&text);

@@ -9,7 +9,7 @@ use super::sys;
 use super::tensor::TensorType;
 use crate::error::{Error, Result};
 
-/// This alias hides the reference from serde, which assumes that a `&str` field borrows from the input.
+/// This alias hides the reference from serde, which would take it for a borrow of the input.
 type Name = &'static str;
 
 /// The quant of a whole file, such as Q4_K_M. It decides which type each tensor gets.

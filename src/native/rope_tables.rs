@@ -5,8 +5,8 @@
 //! changes neither the code that candle runs nor its speed.
 //!
 //! The structs below have the same field types, in the same order, as candle's private structs. The
-//! compiler therefore gives them the same layout, although Rust does not promise that. As safeguards,
-//! candle's version is pinned, the sizes are compared at compile time, and `of_llama` checks two
+//! compiler therefore gives them the same layout, although Rust does not promise that. So candle's
+//! version is pinned, the sizes are compared at compile time, and `of_llama` checks two
 //! values that it knows before it hands anything out.
 #![expect(dead_code, reason = "most fields are only here to take up their space")]
 

@@ -1,4 +1,4 @@
-//! The client and the server of llama.cpp's RPC back end, which computes on another machine's devices.
+//! The client and the server of llama.cpp's RPC back end, which computes on other machines.
 
 use std::convert::Infallible;
 use std::ffi::{CStr, c_char, c_void};

@@ -1,7 +1,7 @@
 // C functions through which Rust reaches llama.cpp's internal C++ interface.
 //
-// llama.cpp does not install its internal headers, so the declarations that we need are repeated here
-// for the exact version that Cargo.toml pins. The linker finds the definitions in llama.cpp.
+// llama.cpp does not install its internal headers, so the declarations that we need are repeated
+// here for the exact version that Cargo.toml pins. The linker finds the definitions in llama.cpp.
 #include <exception>
 #include <map>
 

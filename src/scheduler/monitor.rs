@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::record::{Activity, Effective, Record, TelemetryFacts};
 use crate::system::HostMemory;
-use crate::telemetry::{Clock, Sampler, Subject};
+use crate::telemetry::{Clock, GpuId, Sampler, Subject};
 use crate::units::Nanos;
 
 /// The default monitor does nothing, which is what a study without telemetry needs.
@@ -62,7 +62,8 @@ impl Monitor {
 }
 
 /// The name and the PCI id of each GPU that a rig uses.
-fn gpus(effective: Option<&Effective>) -> Vec<(String, String)> {
+fn gpus(effective: Option<&Effective>) -> Vec<GpuId> {
     let gpus = effective.into_iter().flat_map(Effective::gpus);
-    gpus.filter_map(|gpu| Some((gpu.device.clone(), gpu.pci_id.clone()?))).collect()
+    gpus.filter_map(|gpu| Some(GpuId { name: gpu.device.clone(), pci_id: gpu.pci_id.clone()? }))
+        .collect()
 }

@@ -21,7 +21,7 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn take(nvml_library: Option<&Path>) -> Self {
-        let (reading, absences) = Sampler::survey(nvml_library);
+        let (reading, absences) = Sampler::read_once(nvml_library);
         #[cfg(feature = "cuda")]
         let (cuda, absences) = match crate::telemetry::cuda::facts() {
             Ok(facts) => (facts, absences),

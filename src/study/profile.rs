@@ -10,7 +10,7 @@ use crate::scheduler::{
     Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved,
     run_study,
 };
-use crate::telemetry::ceiling::{self, CpuProbe};
+use crate::telemetry::peak::{self, CpuProbe};
 use crate::units::{Nanos, Tokens};
 use crate::worker::calls;
 
@@ -87,7 +87,7 @@ impl ProfileStudy {
             }
             let groups = scheduler.plan(&rigs, Sharing::Weights)?;
             scheduler.start(Sampling::default().telemetry_ns)?;
-            let peaks = Peaks { cpu_probe: LazyCell::new(CpuProbe::new), gpus: ceiling::of_gpus() };
+            let peaks = Peaks { cpu_probe: LazyCell::new(CpuProbe::new), gpus: peak::of_gpus() };
             groups.iter().try_for_each(|group| self.profile_group(scheduler, group, &peaks))
         })
     }

@@ -1,135 +1,223 @@
-//! The most that a device can read and compute in a second.
+//! Measures a device's peaks: the most bytes that it can read, and the most operations that it can
+//! do, in a second. `profile` compares kernels with them. A record stores them as a [`Ceiling`].
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Barrier;
 use std::time::Instant;
 
 use memmap2::MmapMut;
 
-use crate::native::{peak, system};
+use crate::native::peak::{self, PeakLoop};
+use crate::native::system::scratch_memory;
 use crate::record::{CPU, Ceiling};
-use crate::system::HostMemory;
+use crate::system::{HostMemory, default_threads};
 use crate::units::Bytes;
 
-/// The buffer is this many times the largest cache, within these bounds.
+/// The buffer for measuring bandwidth is this many times the size of the last-level caches, within
+/// the two limits below.
 const CACHE_MULTIPLE: u64 = 8;
-const BUFFER: (u64, u64) = (256 << 20, 2 << 30);
+const SMALLEST_BUFFER_BYTES: u64 = 256 << 20;
+const LARGEST_BUFFER_BYTES: u64 = 2 << 30;
+/// Each thread runs a loop of arithmetic this many times, so that there is enough to time.
+const LOOP_REPEATS: usize = 8;
 
-/// The sum of the CPUs' last-level caches.
-pub fn largest_cache() -> Option<Bytes> {
-    let mut caches = std::collections::BTreeMap::new();
-    for cpu in std::fs::read_dir("/sys/devices/system/cpu").ok()?.flatten() {
-        for cache in std::fs::read_dir(cpu.path().join("cache")).into_iter().flatten().flatten() {
-            let read = |name| std::fs::read_to_string(cache.path().join(name)).ok();
-            let size = read("size").and_then(|it| it.trim().strip_suffix('K')?.parse::<u64>().ok());
-            caches.extend(read("level").zip(read("shared_cpu_list")).zip(size));
+type CacheLine = [u64; 8];
+
+/// One CPU cache, as Linux describes it.
+struct Cache {
+    level: u32,
+    /// The list of CPUs that share the cache, which tells it apart from others of its level.
+    cpus: String,
+    size: Bytes,
+}
+
+impl Cache {
+    /// Reads a folder such as `/sys/devices/system/cpu/cpu0/cache/index3`.
+    fn read(folder: &Path) -> Option<Self> {
+        let read = |name: &str| std::fs::read_to_string(folder.join(name)).ok();
+        let kib: u64 = read("size")?.trim().strip_suffix('K')?.parse().ok()?;
+        Some(Self {
+            level: read("level")?.trim().parse().ok()?,
+            cpus: read("shared_cpu_list")?,
+            size: Bytes(kib * 1024),
+        })
+    }
+}
+
+/// Lists what is in a folder. A folder that cannot be read counts as empty.
+fn paths_in(folder: &Path) -> Vec<PathBuf> {
+    match std::fs::read_dir(folder) {
+        Ok(entries) => entries.flatten().map(|entry| entry.path()).collect(),
+        Err(_) => Vec::new(),
+    }
+}
+
+/// Returns the size of all the machine's last-level caches together. Only Linux tells it.
+fn last_level_cache_size() -> Option<Bytes> {
+    let mut caches = Vec::new();
+    for cpu in paths_in(Path::new("/sys/devices/system/cpu")) {
+        for folder in paths_in(&cpu.join("cache")) {
+            if let Some(cache) = Cache::read(&folder) {
+                caches.push(cache);
+            }
         }
     }
-    let ((last, _), _) = caches.last_key_value()?;
-    Some(
-        caches
-            .iter()
-            .filter(|((level, _), _)| level == last)
-            .map(|(_, kib)| Bytes(kib << 10))
-            .sum(),
-    )
-}
-
-/// A size that no CPU cache holds a useful part of.
-pub fn beyond_caches() -> Bytes {
-    Bytes((CACHE_MULTIPLE * largest_cache().unwrap_or_default().0).clamp(BUFFER.0, BUFFER.1))
-}
-
-/// Reads `STREAMS` parts side by side, as a kernel reads several rows. Returns the bytes read.
-fn read<const STREAMS: usize>(memory: &[u8]) -> u64 {
-    let lines = bytemuck::pod_align_to::<u8, [u64; 8]>(memory).1;
-    let length = lines.len() / STREAMS;
-    let parts: [_; STREAMS] = std::array::from_fn(|part| &lines[part * length..][..length]);
-    for line in 0..length {
-        // One word brings its whole line from memory. Each is consumed at once, or the compiler
-        // would turn the loop into gathers, which are far slower than the memory.
-        std::hint::black_box(parts.iter().fold(0, |mixed, part| mixed ^ part[line][0]));
+    let last_level = caches.iter().map(|cache| cache.level).max()?;
+    // A shared cache is listed under each of its CPUs, and must count only once.
+    let mut sizes_by_cpus = BTreeMap::new();
+    for cache in caches {
+        if cache.level == last_level {
+            sizes_by_cpus.insert(cache.cpus, cache.size);
+        }
     }
-    (length * STREAMS * 64) as u64
+    Some(sizes_by_cpus.into_values().sum())
 }
 
-/// The amount that all threads get through, in 10^9 a second.
-fn together(threads: usize, work: impl Fn(usize) -> u64 + Sync) -> f64 {
+/// Returns a size so large that reading that much data measures main memory, and not the caches.
+pub fn beyond_caches() -> Bytes {
+    let cache = last_level_cache_size().unwrap_or_default();
+    Bytes((CACHE_MULTIPLE * cache.0).clamp(SMALLEST_BUFFER_BYTES, LARGEST_BUFFER_BYTES))
+}
+
+/// Cuts the memory into `STREAMS` parts and reads them side by side, as a kernel reads several rows
+/// of a matrix. Returns the number of bytes read.
+fn read_memory<const STREAMS: usize>(memory: &[u8]) -> u64 {
+    let (_, lines, _) = bytemuck::pod_align_to::<u8, CacheLine>(memory);
+    let part_length = lines.len() / STREAMS;
+    let parts: [&[CacheLine]; STREAMS] =
+        std::array::from_fn(|part| &lines[part * part_length..][..part_length]);
+    for line in 0..part_length {
+        // Reading one word brings its whole cache line from memory.
+        let combined = parts.iter().fold(0, |combined, part| combined ^ part[line][0]);
+        // The result is consumed in each iteration. Otherwise the compiler would vectorize the loop
+        // with gather instructions, which are far slower than the memory.
+        std::hint::black_box(combined);
+    }
+    (part_length * STREAMS * size_of::<CacheLine>()) as u64
+}
+
+/// What one thread did, and when.
+struct TimedWork {
+    start: Instant,
+    amount: u64,
+    end: Instant,
+}
+
+/// Runs `work` on all threads at once. It gets the thread's index, and returns the bytes or the
+/// operations that it got through. The result is the rate of all threads, in billions a second.
+fn billions_per_second(threads: usize, work: impl Fn(usize) -> u64 + Sync) -> f64 {
     let barrier = Barrier::new(threads);
-    let timed = |thread| {
+    let time_work = |thread: usize| {
         barrier.wait();
-        (Instant::now(), work(thread), Instant::now())
+        let start = Instant::now();
+        let amount = work(thread);
+        TimedWork { start, amount, end: Instant::now() }
     };
-    let done = std::thread::scope(|scope| {
-        let running = Vec::from_iter((0..threads).map(|thread| scope.spawn(move || timed(thread))));
-        Vec::from_iter(running.into_iter().map(|it| it.join().expect("the loops do not panic")))
+    let results: Vec<TimedWork> = std::thread::scope(|scope| {
+        let mut handles = Vec::new();
+        for thread in 0..threads {
+            handles.push(scope.spawn(move || time_work(thread)));
+        }
+        handles.into_iter().map(|handle| handle.join().expect("the loops do not panic")).collect()
     });
-    let (start, end) = (done.iter().map(|it| it.0).min(), done.iter().map(|it| it.2).max());
-    let seconds = end.zip(start).map_or(0.0, |(end, start)| (end - start).as_secs_f64());
-    done.iter().map(|it| it.1).sum::<u64>() as f64 / seconds / 1e9
+
+    let first_start = results.iter().map(|result| result.start).min();
+    let last_end = results.iter().map(|result| result.end).max();
+    let seconds = match (first_start, last_end) {
+        (Some(start), Some(end)) => (end - start).as_secs_f64(),
+        _ => 0.0,
+    };
+    let amount: u64 = results.iter().map(|result| result.amount).sum();
+    amount as f64 / seconds / 1e9
 }
 
+/// Measures the CPU's peaks. It keeps its large buffer, so that it can measure many times.
 pub struct CpuProbe {
     memory: MmapMut,
-    cache: Option<Bytes>,
+    cache_size: Option<Bytes>,
 }
 
 impl CpuProbe {
-    /// `None` if memory is short, since a smaller buffer would measure the caches.
+    /// Returns `None` if memory is short, since a smaller buffer would measure the caches.
     pub fn new() -> Option<Self> {
-        let size =
-            Some(beyond_caches()).filter(|size| size.0 <= HostMemory::read().available.0 / 2)?;
-        let mut memory = system::scratch_memory(size, None).ok()?;
-        // Untouched pages would all be one page of zeros, and one thread's all on one socket.
-        let share = memory.len().div_ceil(crate::system::default_threads() as usize);
+        let size = beyond_caches();
+        if size.0 > HostMemory::read().available.0 / 2 {
+            return None;
+        }
+        let mut memory = scratch_memory(size, None).ok()?;
+        // The pages must be written, or the system maps them all to one shared page of zeros.
+        // Several threads write them, because a page is placed on the socket of its first writer.
+        let part_length = memory.len().div_ceil(default_threads() as usize);
         std::thread::scope(|scope| {
-            memory.chunks_mut(share).for_each(|part| drop(scope.spawn(|| part.fill(1))))
+            for part in memory.chunks_mut(part_length) {
+                scope.spawn(move || part.fill(1));
+            }
         });
-        Some(Self { memory, cache: largest_cache() })
+        Some(Self { memory, cache_size: last_level_cache_size() })
     }
 
-    /// One try at each limit, which takes some tens of milliseconds.
+    /// Measures each peak once, which takes some tens of milliseconds.
     pub fn measure(&self, threads: u32) -> Ceiling {
         let threads = threads as usize;
-        let share = |thread| {
-            &self.memory[self.memory.len() / threads * thread..][..self.memory.len() / threads]
-        };
-        let reads = [read::<1>, read::<2>, read::<4>, read::<8>]
-            .map(|read| together(threads, |thread| read(share(thread))));
-        let peak = |spin: peak::Spin| together(threads, |_| (0..8).map(|_| spin()).sum());
-        let (float, integer) = peak::loops();
+        let read_gb_per_s = self.read_bandwidth(threads);
+        let loops = peak::loops();
         Ceiling {
             device: CPU.into(),
-            read_gb_per_s: reads.into_iter().fold(0.0, f64::max),
-            float_gops: float.map(peak),
-            integer_gops: integer.map(peak),
-            cache_bytes: self.cache,
+            read_gb_per_s,
+            float_gops: loops.float.map(|peak_loop| operation_rate(peak_loop, threads)),
+            integer_gops: loops.integer.map(|peak_loop| operation_rate(peak_loop, threads)),
+            cache_bytes: self.cache_size,
         }
     }
+
+    /// Returns GB a second. CPUs differ in how many streams suit them, so the best of four counts.
+    fn read_bandwidth(&self, threads: usize) -> f64 {
+        let part_length = self.memory.len() / threads;
+        let part_for = |thread: usize| &self.memory[thread * part_length..][..part_length];
+        let mut best: f64 = 0.0;
+        for read in [read_memory::<1>, read_memory::<2>, read_memory::<4>, read_memory::<8>] {
+            best = best.max(billions_per_second(threads, |thread| read(part_for(thread))));
+        }
+        best
+    }
+}
+
+/// Returns billions of operations a second.
+fn operation_rate(peak_loop: PeakLoop, threads: usize) -> f64 {
+    billions_per_second(threads, |_| (0..LOOP_REPEATS).map(|_| peak_loop()).sum())
 }
 
 impl Ceiling {
-    /// A disturbed try only ever reads low.
+    /// Keeps the higher of two measurements of each peak. Noise can only make one too low.
     pub(crate) fn raise_to(&mut self, other: &Self) {
-        let best = |ours: Option<f64>, theirs: Option<f64>| Some(ours?.max(theirs?));
+        let higher = |ours: Option<f64>, theirs: Option<f64>| Some(ours?.max(theirs?));
         self.read_gb_per_s = self.read_gb_per_s.max(other.read_gb_per_s);
-        self.float_gops = best(self.float_gops, other.float_gops);
-        self.integer_gops = best(self.integer_gops, other.integer_gops);
+        self.float_gops = higher(self.float_gops, other.float_gops);
+        self.integer_gops = higher(self.integer_gops, other.integer_gops);
     }
 }
 
-/// Of the GPUs whose bandwidth this build can measure.
+/// Measures the bandwidth of each CUDA device that has room for the test.
+#[cfg(feature = "cuda")]
 pub fn of_gpus() -> Vec<Ceiling> {
-    #[cfg(feature = "cuda")]
-    return Vec::from_iter(super::cuda::facts().into_iter().flatten().filter_map(|gpu| {
-        let (device, read_gb_per_s) = (gpu.device, gpu.copy_gb_per_s?);
-        Some(Ceiling {
-            device,
-            read_gb_per_s,
-            float_gops: None,
-            integer_gops: None,
-            cache_bytes: None,
-        })
-    }));
-    #[cfg(not(feature = "cuda"))]
+    let mut peaks = Vec::new();
+    for gpu in super::cuda::facts().unwrap_or_default() {
+        if let Some(read_gb_per_s) = gpu.copy_gb_per_s {
+            peaks.push(Ceiling {
+                device: gpu.device,
+                read_gb_per_s,
+                float_gops: None,
+                integer_gops: None,
+                cache_bytes: None,
+            });
+        }
+    }
+    peaks
+}
+
+/// Only a CUDA build can measure a GPU's peaks.
+#[cfg(not(feature = "cuda"))]
+pub fn of_gpus() -> Vec<Ceiling> {
     Vec::new()
 }

@@ -1,44 +1,60 @@
-//! Reasons to doubt a row, each with its evidence and a remedy.
+//! Warnings that a row's rate may be wrong or untypical, each with its evidence and a remedy.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::Conditions;
+use super::conditions::Conditions;
 use crate::engine::Features;
-use crate::record::{Record, Row, Settings};
+use crate::record::{Record, Row};
 use crate::stats;
 use crate::units::Tokens;
 
-/// Other processes may keep this many CPUs busy, or this share of them, and half of the idle cores.
-const TOLERATED_CPUS: f64 = 0.25;
-const TOLERATED_SHARE: f64 = 0.05;
-const TOLERATED_THROTTLING: f64 = 0.01;
-/// Pages from disk, each second.
-const TOLERATED_PAGING: f64 = 100.0;
-const TOLERATED_CHANGE: f64 = 0.1;
-/// Of the first pass's rate over the slowest of the others.
-const SLOW_START: f64 = 2.0 / 3.0;
-/// A graph has a part for each device, and a few more where some inputs are looked up on the CPU.
-const PARTS_PER_DEVICE: usize = 4;
+/// Other processes may always keep this many CPUs busy.
+const TOLERATED_BUSY_CPUS: f64 = 0.25;
+/// On a large machine, other processes may keep this share of the cores busy instead.
+const TOLERATED_BUSY_SHARE: f64 = 0.05;
+/// The CPUs that other virtual machines took are mentioned only from this many on.
+const NOTABLE_STOLEN_CPUS: f64 = 0.05;
+/// A CPU quota may stop us for this share of the time.
+const TOLERATED_THROTTLED_SHARE: f64 = 0.01;
+/// This many pages may move between memory and the disk each second.
+const TOLERATED_PAGES_PER_SECOND: f64 = 100.0;
+/// A row's rate may change by this share over time.
+const TOLERATED_RATE_CHANGE: f64 = 0.1;
+/// The first pass is too slow if its rate is under this share of the slowest later pass's rate.
+const SLOW_START_SHARE: f64 = 2.0 / 3.0;
+/// llama.cpp splits a graph wherever the device changes. A healthy graph has a split for each
+/// device, and a few more because some inputs are looked up on the CPU.
+const TOLERATED_SPLITS_PER_DEVICE: usize = 4;
 
-/// A kind of doubt. docs/telemetry.md gives each one's rule.
+/// The kind of a [`Warning`]. docs/telemetry.md gives the exact rule for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Concern {
+    /// Other processes or virtual machines competed for the CPUs.
     Contention,
+    /// A CPU quota stopped the process, or a GPU slowed itself down.
     Throttling,
+    /// Many pages of memory moved to or from the disk.
     Swapping,
+    /// The same test ran at another rate at the end of the sweep than at its start.
     Drift,
+    /// The rate was still changing from pass to pass.
     NoSteadyState,
+    /// There were more threads than CPUs to run them on.
     TooManyThreads,
+    /// llama.cpp was built without vector instructions that this CPU has.
     WeakBuild,
+    /// Some work ran on the CPU, although every layer is on a GPU.
     CpuFallback,
+    /// llama.cpp accepted a setting, but did not follow it.
     NotApplied,
 }
 
 impl std::fmt::Display for Concern {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // This writes the name that serde gives the variant, such as "no-steady-state".
         self.serialize(f)
     }
 }
@@ -63,176 +79,211 @@ impl Concern {
     }
 }
 
-/// A doubt about one row.
+/// One reason why a row's rate may be wrong or untypical. A warning does not fail the row.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Warning {
     pub kind: Concern,
+    /// What was observed, in words.
     pub evidence: String,
+    /// What the user can do about it.
     pub remedy: &'static str,
 }
 
-/// Every reason to doubt a row's rate.
+/// Returns every warning about a row. A row without a result has none.
 pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
-    if row.estimate(None).is_none() {
-        return Vec::new();
-    }
+    let Some(estimate) = row.estimate(None) else { return Vec::new() };
+    let rates = &estimate.pass_rates;
     let conditions = Conditions::of(record, row).unwrap_or_default();
-    let found = [
-        (Concern::Contention, contention(record, row, &conditions)),
-        (Concern::Throttling, throttling(row, &conditions)),
-        (Concern::Swapping, swapping(&conditions)),
-        (Concern::Drift, drift(record, row)),
-        (Concern::NoSteadyState, trend(row).or_else(|| slow_start(row))),
-        (Concern::TooManyThreads, too_many_threads(record, row)),
-        (Concern::WeakBuild, unused_instructions(record, row)),
-        (Concern::CpuFallback, fallback(row)),
-        (Concern::NotApplied, unapplied(row)),
-    ];
+
+    // Each check below returns its evidence, or `None` if it found nothing.
+    let mut found = Vec::new();
+    let mut warn = |kind: Concern, evidence: Option<String>| {
+        if let Some(evidence) = evidence {
+            found.push(Warning { kind, evidence, remedy: kind.remedy() });
+        }
+    };
+    warn(Concern::Contention, contention(record, row, &conditions));
+    warn(Concern::Throttling, throttling(row, &conditions));
+    warn(Concern::Swapping, swapping(&conditions));
+    warn(Concern::Drift, drift(record, row));
+    warn(Concern::NoSteadyState, trend(rates).or_else(|| slow_start(rates)));
+    warn(Concern::TooManyThreads, too_many_threads(record, row));
+    warn(Concern::WeakBuild, unused_instructions(record, row));
+    warn(Concern::CpuFallback, cpu_fallback(row));
+    warn(Concern::NotApplied, unapplied_settings(row));
     found
-        .into_iter()
-        .filter_map(|(kind, evidence)| {
-            Some(Warning { kind, evidence: evidence?, remedy: kind.remedy() })
-        })
-        .collect()
-}
-
-fn too_many_threads(record: &Record, row: &Row) -> Option<String> {
-    let threads = row.settings.n_threads as usize;
-    let (masked, usable) = (row.settings.scheduling.cpus.len(), record.machine.usable_cpus);
-    if (1..usable).contains(&masked) && threads > masked {
-        return Some(format!(
-            "{threads} threads share the {masked} of {usable} CPUs that -C names"
-        ));
-    }
-    (threads > usable).then(|| format!("{threads} threads share {usable} CPUs"))
-}
-
-fn unapplied(row: &Row) -> Option<String> {
-    let effective = row.effective.as_ref()?;
-    let mut all = Vec::new();
-    for setting in &effective.unapplied {
-        all.push(format!("{} was not applied: {}", setting.flag, setting.reason));
-    }
-    if effective.keeps_no_cache && row.test.n_depth > Tokens::ZERO {
-        all.push("-d was not applied: an encoder or a diffusion model keeps no cache".to_owned());
-    }
-    (!all.is_empty()).then(|| all.join("; "))
 }
 
 fn contention(record: &Record, row: &Row, conditions: &Conditions) -> Option<String> {
     let cores = record.machine.allowed_cores as f64;
     let idle_cores = (cores - f64::from(row.settings.n_threads)).max(0.0);
-    let tolerated = TOLERATED_CPUS.max(TOLERATED_SHARE * cores) + idle_cores / 2.0;
-    let (others, stolen) =
-        (conditions.other_processes_cpus?, conditions.stolen_cpus.unwrap_or(0.0));
-    let by_guests = if stolen >= 0.05 {
-        format!(", and other virtual machines took {stolen:.2}")
-    } else {
-        String::new()
-    };
-    (others + stolen > tolerated)
-        .then(|| format!("other processes kept {others:.2} CPUs busy{by_guests}"))
+    // Other processes may also have half of the cores that our threads leave idle.
+    let tolerated = TOLERATED_BUSY_CPUS.max(TOLERATED_BUSY_SHARE * cores) + idle_cores / 2.0;
+    let others = conditions.other_processes_cpus?;
+    let stolen = conditions.stolen_cpus.unwrap_or(0.0);
+    if others + stolen <= tolerated {
+        return None;
+    }
+    let mut evidence = format!("other processes kept {others:.2} CPUs busy");
+    if stolen >= NOTABLE_STOLEN_CPUS {
+        evidence += &format!(", and other virtual machines took {stolen:.2}");
+    }
+    Some(evidence)
 }
 
 fn throttling(row: &Row, conditions: &Conditions) -> Option<String> {
-    // Idling and running at the power limit are how a GPU is meant to work.
-    let gpus =
-        row.telemetry.iter().filter(|reading| reading.is_timed()).flat_map(|reading| &reading.gpus);
-    let reasons = gpus.flat_map(|gpu| {
-        gpu.throttle_reasons
-            .iter()
-            .flatten()
-            .filter(|reason| reason.ends_with("slowdown"))
-            .map(|reason| format!("{} reported {reason}", gpu.device))
-    });
-    let stopped = conditions.throttled_ns.filter(|stopped| {
-        stopped.seconds() > TOLERATED_THROTTLING * conditions.window_ns.seconds()
-    });
-    let by_quota = stopped
-        .map(|stopped| format!("the CPU quota stopped us for {:.0} ms", 1e3 * stopped.seconds()));
-    let all = Vec::from_iter(reasons.chain(by_quota).collect::<BTreeSet<_>>());
-    (!all.is_empty()).then(|| all.join(", "))
+    // Many readings repeat the same reason, which the set keeps once.
+    let mut evidence = BTreeSet::new();
+    for reading in row.telemetry.iter().filter(|reading| reading.is_timed()) {
+        for gpu in &reading.gpus {
+            for reason in gpu.throttle_reasons.iter().flatten() {
+                // The other reasons, such as idling or the power limit, are normal for a GPU.
+                if reason.ends_with("slowdown") {
+                    evidence.insert(format!("{} reported {reason}", gpu.device));
+                }
+            }
+        }
+    }
+    if let Some(stopped) = conditions.throttled_ns
+        && stopped.seconds() > TOLERATED_THROTTLED_SHARE * conditions.window_ns.seconds()
+    {
+        evidence.insert(format!("the CPU quota stopped us for {:.0} ms", 1e3 * stopped.seconds()));
+    }
+    if evidence.is_empty() {
+        return None;
+    }
+    Some(Vec::from_iter(evidence).join(", "))
 }
 
 fn swapping(conditions: &Conditions) -> Option<String> {
-    let (faults, swapped) = (conditions.major_faults?, conditions.swapped_pages.unwrap_or(0));
-    let is_heavy =
-        faults.max(swapped) as f64 > TOLERATED_PAGING * conditions.window_ns.seconds().max(1.0);
-    is_heavy.then(|| {
-        format!(
-            "the engine waited for the disk {faults} times, and the system swapped {swapped} pages"
-        )
-    })
+    let faults = conditions.major_faults?;
+    let swapped = conditions.swapped_pages.unwrap_or(0);
+    // A row shorter than a second is allowed as many pages as a whole second is.
+    let tolerated = TOLERATED_PAGES_PER_SECOND * conditions.window_ns.seconds().max(1.0);
+    if faults.max(swapped) as f64 <= tolerated {
+        return None;
+    }
+    Some(format!(
+        "the engine waited for the disk {faults} times, and the system swapped {swapped} pages"
+    ))
 }
 
-/// A probe speaks for all rows that shared its cache.
+/// A sweep ends by repeating the first row of each rig, which is called a drift probe. The probe's
+/// result holds for every row with the same model and settings.
 fn drift(record: &Record, row: &Row) -> Option<String> {
-    let probe = record.drift.iter().rfind(|probe| {
-        record
-            .rows
-            .get(probe.row)
-            .is_some_and(|first| first.model == row.model && first.settings == row.settings)
+    let probe = record.drift.iter().rfind(|probe| match record.rows.get(probe.row) {
+        Some(repeated) => repeated.model == row.model && repeated.settings == row.settings,
+        None => false,
     })?;
     let change = record.drift_ratio(probe)? - 1.0;
-    (change.abs() > TOLERATED_CHANGE).then(|| {
-        format!(
-            "{} ran {:+.0}% when it was repeated at the end",
-            record.rows[probe.row].test,
-            100.0 * change
-        )
-    })
+    if change.abs() > TOLERATED_RATE_CHANGE {
+        let test = record.rows[probe.row].test;
+        return Some(format!("{test} ran {:+.0}% when it was repeated at the end", 100.0 * change));
+    }
+    None
 }
 
-/// Every one of the last third of the passes lies beyond every one of the first third.
-fn trend(row: &Row) -> Option<String> {
-    let rates = row.estimate(None)?.pass_rates;
-    let third = Some(rates.len() / 3).filter(|&third| third >= 2)?;
-    let (first, last) = (&rates[..third], &rates[rates.len() - third..]);
-    let change = stats::mean(last)? / stats::mean(first)? - 1.0;
-    let is_apart = first.iter().all(|early| last.iter().all(|late| (late - early) * change > 0.0));
-    (is_apart && change.abs() > TOLERATED_CHANGE)
-        .then(|| format!("the last passes ran {:+.0}% against the first", 100.0 * change))
+/// Finds a rate that keeps rising or falling: each pass in the last third is faster than every pass
+/// in the first third, or each is slower.
+fn trend(pass_rates: &[f64]) -> Option<String> {
+    let third = pass_rates.len() / 3;
+    if third < 2 {
+        return None;
+    }
+    let early = &pass_rates[..third];
+    let late = &pass_rates[pass_rates.len() - third..];
+    let change = stats::mean(late)? / stats::mean(early)? - 1.0;
+    let is_consistent = all_exceed(late, early) || all_exceed(early, late);
+    if is_consistent && change.abs() > TOLERATED_RATE_CHANGE {
+        return Some(format!("the last passes ran {:+.0}% against the first", 100.0 * change));
+    }
+    None
 }
 
-fn slow_start(row: &Row) -> Option<String> {
-    let rates = row.estimate(None)?.pass_rates;
-    let (first, others) = rates.split_first().filter(|(_, others)| others.len() >= 2)?;
-    let share = first / others.iter().copied().reduce(f64::min)?;
-    (share < SLOW_START).then(|| {
-        format!(
-            "the first pass ran {:+.0}% against the slowest of the others",
-            100.0 * (share - 1.0)
-        )
-    })
+/// Whether every one of `higher` is above every one of `lower`.
+fn all_exceed(higher: &[f64], lower: &[f64]) -> bool {
+    higher.iter().all(|high| lower.iter().all(|low| high > low))
 }
 
-/// llama.cpp gives the CPU whatever a GPU has no kernel for, and still counts the layer as the GPU's.
-fn fallback(row: &Row) -> Option<String> {
-    let (effective, Settings { load, no_kv_offload, .. }) =
-        (row.effective.as_ref()?, &row.settings);
-    let is_asked = *no_kv_offload
+/// Finds a first pass that is far slower than all the others, which suggests too short a warm-up.
+fn slow_start(pass_rates: &[f64]) -> Option<String> {
+    let (first, others) = pass_rates.split_first()?;
+    if others.len() < 2 {
+        return None;
+    }
+    let slowest_other = others.iter().copied().reduce(f64::min)?;
+    let share = first / slowest_other;
+    if share < SLOW_START_SHARE {
+        let percent = 100.0 * (share - 1.0);
+        return Some(format!(
+            "the first pass ran {percent:+.0}% against the slowest of the others"
+        ));
+    }
+    None
+}
+
+fn too_many_threads(record: &Record, row: &Row) -> Option<String> {
+    let threads = row.settings.n_threads as usize;
+    let usable = record.machine.usable_cpus;
+    // This is zero without a CPU mask.
+    let in_mask = row.settings.scheduling.cpus.len();
+    if in_mask > 0 && in_mask < usable && threads > in_mask {
+        Some(format!("{threads} threads share the {in_mask} of {usable} CPUs that -C names"))
+    } else if threads > usable {
+        Some(format!("{threads} threads share {usable} CPUs"))
+    } else {
+        None
+    }
+}
+
+/// Finds vector instructions that the CPU has and the engine's build lacks. This concerns only
+/// llama.cpp, since candle picks its x86 kernels at run time.
+fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
+    let build = record.build_for(row)?;
+    let uses_cpu = row.effective.as_ref()?.has_cpu_layers();
+    if !uses_cpu || !Features::of(build.engine).fixes_instructions_at_build {
+        return None;
+    }
+    let mut unused = record.machine.instructions.clone();
+    unused.retain(|instruction| !build.instructions.contains(instruction));
+    if unused.is_empty() {
+        return None;
+    }
+    Some(format!("this CPU has {}, which llama.cpp was built without", unused.join(", ")))
+}
+
+/// llama.cpp gives the CPU any operation that a GPU has no kernel for, and still counts the layer as
+/// the GPU's. The only sign of that is a graph with many splits.
+fn cpu_fallback(row: &Row) -> Option<String> {
+    let effective = row.effective.as_ref()?;
+    let load = &row.settings.load;
+    let expects_cpu_work = effective.has_cpu_layers()
+        || row.settings.no_kv_offload
         || load.n_cpu_moe > 0
         || !load.tensor_overrides.is_empty()
         || load.fits_placement();
-    let parts = effective.graph_parts.filter(|_| !is_asked && !effective.has_cpu_layers())?;
-    (parts > PARTS_PER_DEVICE * effective.placement.len()).then(|| {
-        format!("every layer is on a GPU, yet a step changes device {} times, so some of its work runs on the CPU", parts - 1)
-    })
+    let splits = effective.graph_parts?;
+    if expects_cpu_work || splits <= TOLERATED_SPLITS_PER_DEVICE * effective.placement.len() {
+        return None;
+    }
+    Some(format!(
+        "every layer is on a GPU, yet a step changes device {} times, so some of its work runs on \
+         the CPU",
+        splits - 1
+    ))
 }
 
-/// candle picks its x86 kernels at run time, so only llama.cpp's build can fall behind.
-fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
-    let build = record
-        .build_for(row)
-        .filter(|build| Features::of(build.engine).fixes_instructions_at_build)?;
-    let on_cpu = row.effective.as_ref()?.has_cpu_layers();
-    let unused: Vec<_> = record
-        .machine
-        .instructions
-        .iter()
-        .filter(|offered| !build.instructions.contains(offered))
-        .cloned()
-        .collect();
-    (on_cpu && !unused.is_empty())
-        .then(|| format!("this CPU has {}, which llama.cpp was built without", unused.join(", ")))
+fn unapplied_settings(row: &Row) -> Option<String> {
+    let effective = row.effective.as_ref()?;
+    let mut evidence = Vec::new();
+    for setting in &effective.unapplied {
+        evidence.push(format!("{} was not applied: {}", setting.flag, setting.reason));
+    }
+    if effective.keeps_no_cache && row.test.n_depth > Tokens::ZERO {
+        evidence.push("-d was not applied: an encoder or a diffusion model keeps no cache".into());
+    }
+    if evidence.is_empty() {
+        return None;
+    }
+    Some(evidence.join("; "))
 }

@@ -1,18 +1,23 @@
-//! The CPU's frequency and temperature.
+//! Reads the CPU's frequency and temperature.
 
 use std::time::{Duration, Instant};
 
 use sysinfo::{Components, System};
 
-use super::{Gaps, Sensor, Subject};
+use super::missing::MissingReadings;
+use super::sensor::Sensor;
 use crate::record::Reading;
+use crate::telemetry::subject::Subject;
 
-/// These are slow to read and slow to change, so short intervals go without.
-const LEAST_PAUSE: Duration = Duration::from_millis(200);
+/// Both quantities are slow to read and slow to change, so they are read at most this often.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(200);
+/// A thermometer is the CPU's if its label has one of these words. Intel's are called "Package",
+/// and AMD's "Tctl" or "Tdie".
+const CPU_LABELS: [&str; 4] = ["package", "tctl", "tdie", "cpu"];
 
 pub struct CpuState {
     system: System,
-    components: Components,
+    thermometers: Components,
     last_read: Option<Instant>,
 }
 
@@ -20,35 +25,47 @@ impl CpuState {
     pub fn new() -> Self {
         Self {
             system: System::new(),
-            components: Components::new_with_refreshed_list(),
+            thermometers: Components::new_with_refreshed_list(),
             last_read: None,
         }
+    }
+
+    /// Returns the frequency of the fastest core.
+    fn highest_mhz(&mut self) -> Result<u64, &'static str> {
+        self.system.refresh_cpu_frequency();
+        match self.system.cpus().iter().map(sysinfo::Cpu::frequency).max() {
+            Some(mhz) if mhz > 0 => Ok(mhz),
+            _ => Err("the system does not tell it"),
+        }
+    }
+
+    /// Returns the temperature of the CPU's hottest thermometer.
+    fn highest_celsius(&mut self) -> Result<f32, &'static str> {
+        let mut temperatures = Vec::new();
+        for thermometer in self.thermometers.iter_mut() {
+            let label = thermometer.label().to_lowercase();
+            if !CPU_LABELS.iter().any(|word| label.contains(word)) {
+                continue;
+            }
+            thermometer.refresh();
+            if let Some(celsius) = thermometer.temperature()
+                && celsius > 0.0
+            {
+                temperatures.push(celsius);
+            }
+        }
+        temperatures.into_iter().reduce(f32::max).ok_or("the system shows no sensor on the CPU")
     }
 }
 
 impl Sensor for CpuState {
-    fn read(&mut self, _: &Subject, reading: &mut Reading, gaps: &mut Gaps) {
-        if self.last_read.is_some_and(|last| last.elapsed() < LEAST_PAUSE) {
+    fn read(&mut self, _: &Subject, reading: &mut Reading, missing: &mut MissingReadings) {
+        if self.last_read.is_some_and(|last| last.elapsed() < SHORTEST_INTERVAL) {
             return;
         }
         self.last_read = Some(Instant::now());
-        self.system.refresh_cpu_frequency();
-        let fastest =
-            self.system.cpus().iter().map(sysinfo::Cpu::frequency).max().filter(|&mhz| mhz > 0);
-        reading.host.frequency_mhz =
-            gaps.keep("CPU frequency", fastest.ok_or("the system does not tell it"));
-
-        let is_cpu = |label: &str| {
-            ["package", "tctl", "tdie", "cpu"]
-                .iter()
-                .any(|word| label.to_lowercase().contains(word))
-        };
-        let temperatures =
-            self.components.iter_mut().filter(|part| is_cpu(part.label())).filter_map(|part| {
-                part.refresh();
-                part.temperature().filter(|&celsius| celsius > 0.0)
-            });
-        let hottest = temperatures.reduce(f32::max).ok_or("the system shows no sensor on the CPU");
-        reading.host.temperature_celsius = gaps.keep("CPU temperature", hottest);
+        let host = &mut reading.host;
+        host.frequency_mhz = missing.ok_or_note("CPU frequency", self.highest_mhz());
+        host.temperature_celsius = missing.ok_or_note("CPU temperature", self.highest_celsius());
     }
 }

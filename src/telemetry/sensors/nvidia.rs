@@ -1,4 +1,6 @@
-//! NVIDIA GPUs through NVML. They are matched by PCI id, since NVML numbers them in its own way.
+//! Reads NVIDIA GPUs through NVML, the driver's management library, which nvidia-smi also uses.
+//!
+//! NVML does not number the GPUs as CUDA does, so a GPU is found by its address on the PCI bus.
 
 use std::path::Path;
 
@@ -7,118 +9,34 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Counter, Gaps, Sensor, Subject};
+use super::counter::Counter;
+use super::missing::MissingReadings;
+use super::sensor::Sensor;
 use crate::record::{EnergySource, GpuReading, Reading};
+use crate::telemetry::subject::{GpuId, Subject};
 use crate::units::{Bytes, Joules, Nanos};
 
 pub struct Nvidia {
+    /// The library, or the reason why it could not be loaded.
     library: Result<Nvml, String>,
     gpus: Vec<Gpu>,
 }
 
+/// What is kept about one GPU from one reading to the next.
 struct Gpu {
-    index: u32,
+    nvml_index: u32,
     pci_id: String,
-    base: Option<Bytes>,
-    source: Option<EnergySource>,
+    /// The memory that was in use when the sensor started, before any model was loaded.
+    base_bytes: Option<Bytes>,
+    energy_source: Option<EnergySource>,
     millijoules: Counter,
     last_watts: Option<f64>,
 }
 
-/// NVML writes eight digits for the domain and in upper case, and ggml four in lower case.
-fn is_same_slot(a: &str, b: &str) -> bool {
-    let numbers = |id: &str| {
-        id.split([':', '.'])
-            .map(|part| u32::from_str_radix(part, 16).ok())
-            .collect::<Option<Vec<_>>>()
-    };
-    numbers(a).is_some_and(|a| Some(a) == numbers(b))
-}
-
-impl Gpu {
-    fn find(nvml: &Nvml, index: u32) -> Result<Self, NvmlError> {
-        let device = nvml.device_by_index(index)?;
-        let by_counter = device.total_energy_consumption().map(|_| EnergySource::NvmlCounter);
-        Ok(Self {
-            index,
-            pci_id: device.pci_info()?.bus_id,
-            base: device.memory_info().ok().map(|memory| Bytes(memory.used)),
-            source: by_counter
-                .or_else(|_| device.power_usage().map(|_| EnergySource::NvmlPower))
-                .ok(),
-            millijoules: Counter::default(),
-            last_watts: None,
-        })
-    }
-
-    fn read(
-        &mut self,
-        device: &Device,
-        name: &str,
-        subject: &Subject,
-        interval: Nanos,
-        gaps: &mut Gaps,
-    ) -> GpuReading {
-        let named = |quantity: &str| format!("{name} {quantity}");
-        let power = named(if self.source == Some(EnergySource::NvmlCounter) {
-            "power"
-        } else {
-            "energy and power"
-        });
-        let watts =
-            gaps.keep(&power, device.power_usage()).map(|milliwatts| f64::from(milliwatts) / 1e3);
-        let last_watts = std::mem::replace(&mut self.last_watts, watts);
-        let joules = match self.source {
-            Some(EnergySource::NvmlCounter) => {
-                let total = gaps.keep(&named("energy"), device.total_energy_consumption());
-                self.millijoules.advance(total).map(|millijoules| millijoules as f64 / 1e3)
-            }
-            _ => {
-                watts.zip(last_watts).map(|(now, before)| now.midpoint(before) * interval.seconds())
-            }
-        };
-        let throttle_reasons =
-            gaps.keep(&named("throttle reasons"), device.current_throttle_reasons());
-        GpuReading {
-            device: name.to_owned(),
-            used_bytes: gaps
-                .keep(&named("memory"), device.memory_info())
-                .map(|memory| Bytes(memory.used)),
-            base_bytes: self.base,
-            process_bytes: gaps
-                .keep(&named("process memory"), process_memory(device, subject.process)),
-            utilization_percent: gaps
-                .keep(&named("utilization"), device.utilization_rates())
-                .map(|rates| rates.gpu),
-            power_watts: watts,
-            energy_joules: joules.map(Joules),
-            energy_source: self.source,
-            core_mhz: gaps.keep(&named("core clock"), device.clock_info(Clock::SM)),
-            memory_mhz: gaps.keep(&named("memory clock"), device.clock_info(Clock::Memory)),
-            temperature_celsius: gaps
-                .keep(&named("temperature"), device.temperature(TemperatureSensor::Gpu)),
-            throttle_reasons: throttle_reasons
-                .map(|reasons| reasons.iter_names().map(|(name, _)| name.to_lowercase()).collect()),
-        }
-    }
-}
-
-fn process_memory(device: &Device, process: u32) -> Result<Bytes, String> {
-    let processes = device.running_compute_processes().map_err(|cause| cause.to_string())?;
-    match processes
-        .into_iter()
-        .find(|listed| listed.pid == process)
-        .map(|listed| listed.used_gpu_memory)
-    {
-        Some(UsedGpuMemory::Used(bytes)) => Ok(Bytes(bytes)),
-        Some(UsedGpuMemory::Unavailable) => Err("the driver does not tell it".into()),
-        None => Err("NVML does not list our process id, as happens in a container".into()),
-    }
-}
-
 impl Nvidia {
-    pub fn new(library: Option<&Path>) -> Self {
-        let library = match library {
+    /// `path` is that of a library to load in place of the driver's.
+    pub fn new(path: Option<&Path>) -> Self {
+        let library = match path {
             Some(path) => Nvml::builder().lib_path(path.as_os_str()).init(),
             None => Nvml::init(),
         };
@@ -126,44 +44,179 @@ impl Nvidia {
             NvmlError::LibloadingError(_) => "no NVIDIA driver is installed".to_owned(),
             other => other.to_string(),
         });
-        let gpus = library.iter().flat_map(|nvml| {
-            (0..nvml.device_count().unwrap_or(0)).flat_map(move |index| Gpu::find(nvml, index))
-        });
-        Self { gpus: gpus.collect(), library }
+        let mut gpus = Vec::new();
+        if let Ok(nvml) = &library {
+            for index in 0..nvml.device_count().unwrap_or(0) {
+                if let Ok(gpu) = Gpu::new(nvml, index) {
+                    gpus.push(gpu);
+                }
+            }
+        }
+        Self { library, gpus }
+    }
+
+    /// Reads one GPU. The error is the reason why nothing at all could be read from it.
+    fn read_gpu(
+        &mut self,
+        id: &GpuId,
+        process_id: u32,
+        interval: Nanos,
+        missing: &mut MissingReadings,
+    ) -> Result<GpuReading, String> {
+        let nvml = self.library.as_ref().map_err(String::clone)?;
+        let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.is_at(&id.pci_id)) else {
+            return Err(format!("NVML has no GPU at {}", id.pci_id));
+        };
+        match nvml.device_by_index(gpu.nvml_index) {
+            Ok(device) => Ok(gpu.read(&device, &id.name, process_id, interval, missing)),
+            Err(cause) => {
+                // Otherwise the next reading would count this interval's energy as its own.
+                gpu.millijoules = Counter::default();
+                gpu.last_watts = None;
+                Err(cause.to_string())
+            }
+        }
     }
 }
 
 impl Sensor for Nvidia {
-    fn read(&mut self, subject: &Subject, reading: &mut Reading, gaps: &mut Gaps) {
-        for (name, pci_id) in &subject.gpus {
-            let gpu = self.gpus.iter_mut().find(|gpu| is_same_slot(&gpu.pci_id, pci_id));
-            let found = self.library.as_ref().map_err(String::clone).and_then(|nvml| {
-                let gpu = gpu.ok_or_else(|| format!("NVML has no GPU at {pci_id}"))?;
-                Ok((nvml.device_by_index(gpu.index).map_err(|cause| cause.to_string())?, gpu))
-            });
-            match gaps.keep(&format!("{name} energy and all else"), found) {
-                Some((device, gpu)) => {
-                    reading.gpus.push(gpu.read(&device, name, subject, reading.interval_ns, gaps))
-                }
-                None => self.gpus.iter_mut().for_each(|gpu| {
-                    if is_same_slot(&gpu.pci_id, pci_id) {
-                        (gpu.millijoules, gpu.last_watts) = Default::default();
-                    }
-                }),
+    fn read(&mut self, subject: &Subject, reading: &mut Reading, missing: &mut MissingReadings) {
+        for id in &subject.gpus {
+            match self.read_gpu(id, subject.process, reading.interval_ns, missing) {
+                Ok(gpu) => reading.gpus.push(gpu),
+                Err(reason) => missing.note(&format!("{} energy and all else", id.name), &reason),
             }
         }
     }
 
-    fn gpus(&self, gaps: &mut Gaps) -> Vec<(String, String)> {
-        gaps.keep("NVIDIA GPUs", self.library.as_ref());
-        self.gpus.iter().map(|gpu| (format!("GPU {}", gpu.pci_id), gpu.pci_id.clone())).collect()
+    fn gpus(&self, missing: &mut MissingReadings) -> Vec<GpuId> {
+        if let Err(reason) = &self.library {
+            missing.note("NVIDIA GPUs", reason);
+        }
+        let mut ids = Vec::new();
+        for gpu in &self.gpus {
+            ids.push(GpuId { name: format!("GPU {}", gpu.pci_id), pci_id: gpu.pci_id.clone() });
+        }
+        ids
     }
 
-    fn least_window(&self, used: &[(String, String)]) -> Nanos {
-        let gpus = self
-            .gpus
-            .iter()
-            .filter(|gpu| used.iter().any(|(_, pci_id)| is_same_slot(&gpu.pci_id, pci_id)));
-        gpus.filter_map(|gpu| gpu.source).map(EnergySource::least_window).max().unwrap_or_default()
+    fn energy_window(&self, used: &[GpuId]) -> Nanos {
+        let mut longest = Nanos::ZERO;
+        for gpu in &self.gpus {
+            if let Some(source) = gpu.energy_source
+                && used.iter().any(|id| gpu.is_at(&id.pci_id))
+            {
+                longest = longest.max(source.least_window());
+            }
+        }
+        longest
+    }
+}
+
+impl Gpu {
+    fn new(nvml: &Nvml, nvml_index: u32) -> Result<Self, NvmlError> {
+        let device = nvml.device_by_index(nvml_index)?;
+        // An older GPU has no energy counter, and tells only its power.
+        let energy_source = if device.total_energy_consumption().is_ok() {
+            Some(EnergySource::NvmlCounter)
+        } else if device.power_usage().is_ok() {
+            Some(EnergySource::NvmlPower)
+        } else {
+            None
+        };
+        Ok(Self {
+            nvml_index,
+            pci_id: device.pci_info()?.bus_id,
+            base_bytes: device.memory_info().ok().map(|memory| Bytes(memory.used)),
+            energy_source,
+            millijoules: Counter::default(),
+            last_watts: None,
+        })
+    }
+
+    /// The addresses are compared as numbers, because NVML writes `00000000:0A:00.0` where ggml
+    /// writes `0000:0a:00.0`.
+    fn is_at(&self, pci_id: &str) -> bool {
+        match (parse_pci_id(&self.pci_id), parse_pci_id(pci_id)) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => false,
+        }
+    }
+
+    /// `name` is the engine's name for this GPU, which the reading and any missing quantity carry.
+    fn read(
+        &mut self,
+        device: &Device,
+        name: &str,
+        process_id: u32,
+        interval: Nanos,
+        missing: &mut MissingReadings,
+    ) -> GpuReading {
+        let label = |quantity: &str| format!("{name} {quantity}");
+        let has_energy_counter = self.energy_source == Some(EnergySource::NvmlCounter);
+
+        let power_label = label(if has_energy_counter { "power" } else { "energy and power" });
+        let milliwatts = missing.ok_or_note(&power_label, device.power_usage());
+        let watts = milliwatts.map(|milliwatts| f64::from(milliwatts) / 1e3);
+        let joules = if has_energy_counter {
+            let total = missing.ok_or_note(&label("energy"), device.total_energy_consumption());
+            self.millijoules.advance(total).map(|millijoules| millijoules as f64 / 1e3)
+        } else if let (Some(before), Some(now)) = (self.last_watts, watts) {
+            // The mean of the power at the interval's two ends stands for the whole interval.
+            Some(now.midpoint(before) * interval.seconds())
+        } else {
+            None
+        };
+        self.last_watts = watts;
+
+        let throttle_reasons =
+            missing.ok_or_note(&label("throttle reasons"), throttle_reasons(device));
+        let memory = missing.ok_or_note(&label("memory"), device.memory_info());
+        let process_bytes =
+            missing.ok_or_note(&label("process memory"), process_memory(device, process_id));
+        let utilization = missing.ok_or_note(&label("utilization"), device.utilization_rates());
+        // NVIDIA calls a GPU's cores streaming multiprocessors (SM).
+        let core_mhz = missing.ok_or_note(&label("core clock"), device.clock_info(Clock::SM));
+        let memory_mhz =
+            missing.ok_or_note(&label("memory clock"), device.clock_info(Clock::Memory));
+        let temperature_celsius =
+            missing.ok_or_note(&label("temperature"), device.temperature(TemperatureSensor::Gpu));
+        GpuReading {
+            device: name.to_owned(),
+            used_bytes: memory.map(|memory| Bytes(memory.used)),
+            base_bytes: self.base_bytes,
+            process_bytes,
+            utilization_percent: utilization.map(|utilization| utilization.gpu),
+            power_watts: watts,
+            energy_joules: joules.map(Joules),
+            energy_source: self.energy_source,
+            core_mhz,
+            memory_mhz,
+            temperature_celsius,
+            throttle_reasons,
+        }
+    }
+}
+
+/// Returns the hexadecimal numbers of an address of the form DOMAIN:BUS:DEVICE.FUNCTION.
+fn parse_pci_id(pci_id: &str) -> Option<Vec<u32>> {
+    pci_id.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok()).collect()
+}
+
+/// Returns why the GPU runs below its highest clock, in names such as "hw_thermal_slowdown".
+fn throttle_reasons(device: &Device) -> Result<Vec<String>, NvmlError> {
+    let flags = device.current_throttle_reasons()?;
+    Ok(flags.iter_names().map(|(name, _)| name.to_lowercase()).collect())
+}
+
+/// Returns the memory that one process holds on the GPU.
+fn process_memory(device: &Device, process_id: u32) -> Result<Bytes, String> {
+    let processes = device.running_compute_processes().map_err(|cause| cause.to_string())?;
+    let Some(process) = processes.iter().find(|process| process.pid == process_id) else {
+        return Err("NVML does not list our process id, as happens in a container".into());
+    };
+    match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => Ok(Bytes(bytes)),
+        UsedGpuMemory::Unavailable => Err("the driver does not tell it".into()),
     }
 }
