@@ -90,6 +90,13 @@ fn a_cut_stays_one_when_it_is_converted_quantized_or_cut_again() {
 }
 
 #[test]
+fn keeping_every_layer_is_no_cut_even_away_from_the_config() {
+    let sandbox = with_config();
+    sandbox.run("synth config.json --layers 8 --out made/whole.gguf").exits(0);
+    assert_eq!(label(&sandbox, "made/whole.gguf"), "whole.gguf (synthetic)");
+}
+
+#[test]
 fn a_cut_that_only_its_manifest_tells_of_is_marked_too() {
     let sandbox = with_config();
     let config = sandbox.read("config.json");

@@ -47,7 +47,7 @@ pub fn from_lineage(weights: &Path, mut sha256: Sha256) -> Option<LayerCut> {
                 sha256 = source_weights.sha256;
             }
             Lineage::Synth { cut: Some(cut), .. } => return Some(cut),
-            // A manifest may have only the value of `--layers`. That counts as a cut, unless a
+            // An older manifest has only the value of `--layers`. That counts as a cut, unless a
             // config beside the manifest shows that the real model has no more layers than this.
             Lineage::Synth { layers, config_sha256, .. } => {
                 let layers = layers?;

@@ -43,13 +43,15 @@ pub fn synthesize(request: &Synthetic, output: &Output, progress: Progress) -> R
             config.problem(format!("a byte-level tokenizer needs a vocab_size of {needed}"))
         );
     }
+    let cut = marks::cut_in_config(&config);
     let lineage = Lineage::Synth {
         tool: tool_version(),
         config_sha256: hash::of_file(&request.config, &ProgressBar::hidden())?,
         quant,
         format,
-        layers,
-        cut: marks::cut_in_config(&config),
+        // A number of layers in a manifest is read as a cut, so a whole model's manifest has none.
+        layers: if cut.is_some() { layers } else { None },
+        cut,
         seed,
     };
     let writer = Writer { config, layout, quant, seed, progress };
