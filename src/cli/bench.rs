@@ -1,12 +1,15 @@
+//! `llm-dyno bench`, which times a sweep: every test with every combination of settings.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::measuring::{Measuring, Preset, nvml_library};
+use super::measuring::{Defaults, MeasuringFlags, nvml_library};
+use super::outcome::Outcome;
 use super::recorder::Recorder;
 use super::sweep_progress::SweepProgress;
-use super::test_flags::Tests;
-use super::{Outcome, lists, output, spelling};
+use super::test_flags::TestFlags;
+use super::{output, spelling, values};
 use crate::error::Error;
 use crate::formats::{Fields, llama_bench};
 use crate::record::{RecordFile, Sampling};
@@ -14,7 +17,7 @@ use crate::report::{self, Table};
 use crate::study::{Inventory, RegistryPreset, Sweep};
 use crate::units::Nanos;
 
-/// Time prefill and decode. Takes llama-bench's flags
+/// Time prefill (prompt processing) and decode (text generation), with llama-bench's flags
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno bench
@@ -22,74 +25,73 @@ use crate::units::Nanos;
   llm-dyno bench -hf HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0 -e llama,candle -o json")]
 pub struct Bench {
     #[command(flatten)]
-    work: Work,
-    #[arg(
-        short,
-        long,
-        value_name = "FORMAT",
-        default_value = "md",
-        help = "The format on stdout",
-        help_heading = "Running",
-        overrides_with = "output"
-    )]
+    sweep: SweepFlags,
+    /// The format of the results on stdout
+    #[arg(short, long, value_name = "FORMAT", default_value = "md", overrides_with = "output")]
+    #[arg(help_heading = "Running")]
     output: Format,
-    /// A second format, on stderr
+    /// Also print the results on stderr, in this format
     #[arg(long, value_name = "FORMAT", help_heading = "Running")]
     output_err: Option<Format>,
-    /// Print a line as each row finishes
+    /// Print a line on stderr as each row of the table finishes
     #[arg(long, help_heading = "Running")]
     progress: bool,
-    /// Print the plan, and measure nothing
+    /// Print the rows that would be measured and the memory they need, and measure nothing
     #[arg(long, help_heading = "Running")]
     dry_run: bool,
-    /// Measure the rows that a sweep left unfinished or failed [default: the newest in --results]
+    /// Continue an earlier run, measuring only its unfinished and failed rows [default: the newest
+    /// unfinished record in --results]
     #[arg(long, value_name = "RECORD", help_heading = "Running")]
     resume: Option<Option<PathBuf>>,
-    /// The same as `llm-dyno devices`
+    /// List the devices and exit, as `llm-dyno devices` does
     #[arg(long, help_heading = "Running")]
     list_devices: bool,
     #[command(flatten, next_help_heading = "Running")]
-    measuring: Measuring,
+    measuring: MeasuringFlags,
 }
 
+/// The flags that say which tests a sweep has, and for how long each row is measured.
 #[derive(clap::Args)]
-struct Work {
+struct SweepFlags {
     #[command(flatten)]
-    tests: Tests,
-    /// registry: decode at depths 0, 8k, 32k and the deepest that fits, and a prompt of 32k; one pass each
+    tests: TestFlags,
+    /// Run a fixed set of tests. `registry` is the set for `export --to registry`: decode at depths
+    /// 0, 8k, 32k and the deepest that fits, and a prompt of 32k, once each
     #[arg(long, value_name = "NAME", value_parser = ["registry"], conflicts_with_all = ["n_prompt", "n_gen", "pg", "n_depth", "budget"])]
     preset: Option<String>,
-    /// Passes for each row [default: until the interval is tight or the budget is spent]
+    /// How often to repeat each test [default: until the rate is precise enough, or --budget is
+    /// spent]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000), overrides_with = "repetitions")]
     repetitions: Option<u32>,
-    /// The time to spend on each row [default: 1 to 4, less with more rows]
-    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds, conflicts_with = "repetitions")]
+    /// The time to spend on measuring each row [default: between 1 and 4, less when there are many
+    /// rows]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, conflicts_with = "repetitions")]
     budget: Option<Nanos>,
-    /// A pause before each row
-    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
+    /// Pause for this long before each row
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     delay: Option<Nanos>,
-    /// The time between readings of the sensors; 0 turns them off
+    /// Read power, temperature and other sensors at this interval; 0 turns them off
     #[arg(long, value_name = "MS", default_value_t = 250)]
     telemetry: u32,
-    /// Time the very first samples too
+    /// Skip the warm-up before each test
     #[arg(long)]
     no_warmup: bool,
 }
 
-impl Work {
+impl SweepFlags {
     fn sampling(&self) -> Sampling {
-        let Self { repetitions, budget, delay, no_warmup, .. } = *self;
         Sampling {
-            repetitions,
-            budget_ns: budget,
-            warm_up: !no_warmup,
+            repetitions: self.repetitions,
+            budget_ns: self.budget,
+            warm_up: !self.no_warmup,
             fill: self.tests.fill(),
-            delay_ns: delay.unwrap_or_default(),
-            telemetry_ns: lists::telemetry_interval(self.telemetry),
+            delay_ns: self.delay.unwrap_or_default(),
+            telemetry_ns: values::telemetry_interval(self.telemetry),
         }
     }
 }
 
+/// llama-bench's output formats.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
     Md,
@@ -106,19 +108,24 @@ impl Format {
             Self::Md => table.to_string(),
             Self::Csv => llama_bench::csv(rows),
             Self::Json => output::json(&rows)?,
-            Self::Jsonl => rows
-                .iter()
-                .map(|row| Ok(serde_json::to_string(row)? + "\n"))
-                .collect::<Result<_>>()?,
+            Self::Jsonl => {
+                let mut lines = String::new();
+                for row in rows {
+                    lines += &serde_json::to_string(row)?;
+                    lines.push('\n');
+                }
+                lines
+            }
             Self::Sql => llama_bench::sql(rows),
             Self::None => String::new(),
         })
     }
 }
 
-/// Whether the command says nothing about what to measure, so that a record must.
-fn names_no_cases(words: &[String]) -> bool {
-    const OTHERS: [&str; 12] = [
+/// Whether the arguments say nothing about what to measure. `--resume` then takes the models, tests
+/// and settings from the record.
+fn leaves_sweep_to_record(arguments: &[String]) -> bool {
+    const FLAGS_THAT_CHANGE_NO_ROW: [&str; 12] = [
         "-o",
         "--output",
         "--output-err",
@@ -132,74 +139,85 @@ fn names_no_cases(words: &[String]) -> bool {
         "--offline",
         "--hf-token",
     ];
-    spelling::uses_only(words, &OTHERS)
+    spelling::uses_only(arguments, &FLAGS_THAT_CHANGE_NO_ROW)
 }
 
 impl Bench {
-    pub fn run(self, words: &[String]) -> Result<Outcome> {
+    pub fn run(self, arguments: &[String]) -> Result<Outcome> {
         if self.list_devices {
             let inventory = Inventory::take(nvml_library().as_deref());
             output::print(&report::machine::inventory_table(&inventory).to_string())?;
             return Ok(Outcome::Fine);
         }
-        match (&self.resume, self.dry_run) {
-            (Some(path), true) => self.print_plan(self.reopen(path.as_deref(), words)?.0),
-            (None, true) => self.print_plan(self.sweep(words)?),
-            (Some(path), false) => {
-                let (sweep, file) = self.reopen(path.as_deref(), words)?;
-                self.measure(sweep, Recorder::new(file))
+        if let Some(path) = &self.resume {
+            let (sweep, file) = self.resumed_sweep(path.as_deref(), arguments)?;
+            if self.dry_run {
+                return self.print_plan(sweep);
             }
-            (None, false) => {
-                // The folder is tried first, since getting the models can take long.
-                let recorder = Recorder::in_folder(&self.measuring.results)?;
-                self.measure(self.sweep(words)?, recorder)
-            }
+            return self.measure(sweep, Recorder::new(file));
         }
+        if self.dry_run {
+            return self.print_plan(self.new_sweep(arguments)?);
+        }
+        // An unwritable results folder must be reported before a long download of the models.
+        let recorder = Recorder::in_folder(&self.measuring.results)?;
+        self.measure(self.new_sweep(arguments)?, recorder)
     }
 
-    fn sweep(&self, words: &[String]) -> Result<Sweep> {
-        if self.work.preset.is_some() {
-            return self.preset_sweep(words);
+    /// Builds the sweep that the flags describe, downloading its models if necessary.
+    fn new_sweep(&self, arguments: &[String]) -> Result<Sweep> {
+        if self.sweep.preset.is_some() {
+            return self.preset_sweep(arguments);
         }
-        let tests = self.work.tests.all()?;
-        Ok(Sweep::new(&self.measuring.cases(tests.len())?, &tests, self.work.sampling(), words)?)
+        let tests = self.sweep.tests.all()?;
+        let cases = self.measuring.cases(tests.len())?;
+        Ok(Sweep::new(&cases, &tests, self.sweep.sampling(), arguments)?)
     }
 
-    fn preset_sweep(&self, words: &[String]) -> Result<Sweep> {
-        let cases = self.measuring.cases_from(Preset::on_llama(), 1)?;
+    /// Builds the sweep of `--preset registry`, and says how long it should take.
+    fn preset_sweep(&self, arguments: &[String]) -> Result<Sweep> {
+        let cases = self.measuring.cases_from(Defaults::on_llama(), 1)?;
         let [case] = cases.as_slice() else {
             bail!("--preset takes one model and one value of each setting")
         };
         let sampling =
-            Sampling { repetitions: self.work.repetitions.or(Some(1)), ..self.work.sampling() };
+            Sampling { repetitions: self.sweep.repetitions.or(Some(1)), ..self.sweep.sampling() };
         let runner = self.measuring.runner()?;
         let preset = RegistryPreset::plan(case, &runner)?;
-        // The estimate takes a trial, which a dry run must not make. It is also for the whole
-        // sweep, and says nothing about the rest of one that is resumed.
+        // Estimating the time takes a short measurement, which a dry run must not make. The
+        // estimate is for the whole sweep, so it would mislead when only the rest of one is
+        // resumed.
         if !self.dry_run && self.resume.is_none() && !self.prints_results_on_stderr() {
             let expected =
                 indicatif::HumanDuration(preset.expected_time(case, &sampling, &runner)?);
             output::say("note", format!("by a short trial, this should take about {expected}"));
         }
-        Ok(Sweep::new(&cases, &preset.tests(), sampling, words)?)
+        Ok(Sweep::new(&cases, &preset.tests(), sampling, arguments)?)
     }
 
-    /// The sweep of an earlier record, with its finished rows, and that record's file.
-    fn reopen(&self, path: Option<&Path>, words: &[String]) -> Result<(Sweep, RecordFile)> {
-        let asked = if names_no_cases(words) { None } else { Some(self.sweep(words)?) };
+    /// Reopens an earlier record, and returns its sweep with the finished rows filled in. Without
+    /// a `path`, it takes the newest unfinished record that matches the flags.
+    fn resumed_sweep(
+        &self,
+        path: Option<&Path>,
+        arguments: &[String],
+    ) -> Result<(Sweep, RecordFile)> {
+        let from_flags =
+            if leaves_sweep_to_record(arguments) { None } else { Some(self.new_sweep(arguments)?) };
         let path = match path {
             Some(path) => path.to_owned(),
             None => RecordFile::newest_unfinished(&self.measuring.results, |record| {
-                asked.as_ref().is_none_or(|sweep| sweep.matches(record))
+                from_flags.as_ref().is_none_or(|sweep| sweep.matches(record))
             })?,
         };
         let (file, record) = RecordFile::reopen(&path)?;
-        let mut sweep = match asked {
+        let mut sweep = match from_flags {
             Some(sweep) => sweep,
             None => {
                 let advice =
                     "cannot get the record's model; repeat the whole command with --resume";
-                Sweep::of_record(&record, self.measuring.models_of(&record).context(advice)?)?
+                let models = self.measuring.models_of(&record).context(advice)?;
+                Sweep::of_record(&record, models)?
             }
         };
         sweep.resume(record).with_context(|| path.display().to_string())?;
@@ -213,7 +231,7 @@ impl Bench {
         let rows = report::bench::plan_rows(record, &plan);
         output::print(&self.output.render(&table, &rows)?)?;
         self.print_on_stderr(&table, &rows)?;
-        report::notes::errors(record).iter().for_each(|error| output::say("error", error));
+        output::say_each("error", report::notes::errors(record));
         Ok(Outcome::failed_if(record.has_failures()))
     }
 
@@ -222,13 +240,15 @@ impl Bench {
         recorder.is_quiet = self.prints_results_on_stderr();
         let mut progress = SweepProgress::new(&mut recorder, sweep.record(), self.progress);
         match sweep.run_with(&runner, &mut progress) {
+            // An interrupted sweep still prints and saves the rows that it has.
             Ok(()) | Err(Error::Interrupted) => {}
             Err(error) => return Err(error.into()),
         }
 
         let record = sweep.record();
         let can_be_resumed = recorder.has_started() && !record.is_finished();
-        let (table, rows) = (report::bench::table(record), llama_bench::rows(record));
+        let table = report::bench::table(record);
+        let rows = llama_bench::rows(record);
         let outcome = recorder.conclude(record, &self.output.render(&table, &rows)?, &runner);
         if can_be_resumed && !self.prints_results_on_stderr() {
             output::say("note", "the same command with --resume goes on from here");
@@ -241,6 +261,7 @@ impl Bench {
         self.output_err.is_some_and(|format| format != Format::None)
     }
 
+    /// Prints the results in the format of `-oe`, if that flag was given.
     fn print_on_stderr(&self, table: &Table, rows: &[Fields]) -> Result<()> {
         let text = self.output_err.unwrap_or(Format::None).render(table, rows)?;
         output::write_results(std::io::stderr(), &text)

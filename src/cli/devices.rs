@@ -1,24 +1,26 @@
+//! `llm-dyno devices`, which describes this machine.
+
 use anyhow::Result;
 
-use super::Outcome;
-use super::output::Style;
+use super::outcome::Outcome;
+use super::output::OutputFlag;
 use crate::report;
 use crate::study::Inventory;
 
-/// List the CPU, the GPUs, the engine builds and what each sensor reads
+/// List the CPU, the GPUs, the engines' versions and the current sensor readings
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno devices
   llm-dyno devices -o json")]
 pub struct Devices {
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
 }
 
 impl Devices {
     pub fn run(self) -> Result<Outcome> {
         let inventory = Inventory::take(super::measuring::nvml_library().as_deref());
-        self.style.print(|| report::machine::inventory_table(&inventory), &inventory)?;
+        self.output.print(|| report::machine::inventory_table(&inventory), &inventory)?;
         Ok(Outcome::Fine)
     }
 }

@@ -1,26 +1,44 @@
-//! Holds the examples in the help and the manual to the flags that exist.
+//! Tests that the example commands in the help and the manual use only flags that exist.
 
-#[test]
-fn every_command_has_examples_and_those_in_the_help_and_the_manual_parse() {
-    let grammar = super::grammar();
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::{parser, spelling};
+
+/// The examples below each command's `--help`. Every command must have some.
+fn help_examples() -> Vec<String> {
     let mut texts = Vec::new();
-    for command in grammar.get_subcommands().filter(|it| !it.is_hide_set()) {
+    for command in parser().get_subcommands().filter(|command| !command.is_hide_set()) {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         assert!(help.contains(&format!("  llm-dyno {command}")), "{command} has no example");
         texts.push(help);
     }
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-    let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.chain([root.join("README.md")]);
-    let pages = pages.filter(|page| page.extension().is_some_and(|it| it == "md"));
-    texts.extend(pages.map(|page| std::fs::read_to_string(page).unwrap()));
+    texts
+}
 
-    let lines = texts.iter().flat_map(|text| text.lines());
-    for line in lines.filter(|line| line.trim_start().starts_with("llm-dyno ")) {
+/// The text of the README and of every page in `docs/`.
+fn manual_pages() -> Vec<String> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut texts = vec![std::fs::read_to_string(root.join("README.md")).unwrap()];
+    for entry in root.join("docs").read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|extension| extension == "md") {
+            texts.push(std::fs::read_to_string(path).unwrap());
+        }
+    }
+    texts
+}
+
+#[test]
+fn every_command_has_examples_and_those_in_the_help_and_the_manual_parse() {
+    let parser = parser();
+    let text = [help_examples(), manual_pages()].concat().join("\n");
+    for line in text.lines().filter(|line| line.trim_start().starts_with("llm-dyno ")) {
         let words = shlex::split(line).unwrap().into_iter();
+        // Whatever follows one of these operators is for the shell.
         let words = words.take_while(|word| !["&", ">", "|"].contains(&word.as_str()));
-        let words = super::spelling::normalize(words.map(Into::into));
-        if let Err(error) = grammar.clone().try_get_matches_from(words) {
+        let command_line = spelling::normalize(words.map(OsString::from));
+        if let Err(error) = parser.clone().try_get_matches_from(command_line) {
             panic!("{line}: {error}");
         }
     }

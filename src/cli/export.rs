@@ -1,56 +1,64 @@
+//! `llm-dyno export`, which converts records to other projects' formats.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::Outcome;
-use super::models::Force;
-use super::output::{Style, say};
-use crate::formats::export::Export as Files;
+use super::models::ForceFlag;
+use super::outcome::Outcome;
+use super::output::{OutputFlag, say_each};
+use crate::formats::export::Export as ExportedFiles;
 use crate::record::{Origin, Record, Target};
 
-/// Write records in the community's formats
+/// Convert saved results to the formats of other benchmark projects
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno export results/SWEEP.json --to registry
   llm-dyno export results/RUN.json --to benchmark-result,thread-arm --out published")]
 pub struct Export {
+    /// The JSON files that `bench`, `run` or another command saved in its results folder
     #[arg(value_name = "RECORD", required = true)]
     records: Vec<PathBuf>,
-    /// registry, benchmark-result or thread-arm
+    /// The formats to write: registry (a local-ai-registry sweep), benchmark-result (from `run`) or
+    /// thread-arm (from `run`, a file for each thread count)
     #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
     to: Vec<Target>,
-    /// The folder for the files
+    /// The folder to write the files to
     #[arg(long, value_name = "DIR", default_value = "exports")]
     out: PathBuf,
-    /// Where a model that ran from a local file came from
-    #[arg(long, value_name = "OWNER/REPO@COMMIT", value_parser = origin)]
+    /// The Hugging Face repository and commit that the model came from, if it was run from a local
+    /// file
+    #[arg(long, value_name = "OWNER/REPO@COMMIT", value_parser = parse_origin)]
     origin: Option<Origin>,
     #[command(flatten)]
-    force: Force,
+    force: ForceFlag,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
 }
 
-fn origin(text: &str) -> Result<Origin, &'static str> {
-    let is_commit = |it: &str| it.len() == 40 && it.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let parts = text.split_once('@').filter(|(name, commit)| !name.is_empty() && is_commit(commit));
-    let (repository, revision) = parts.ok_or("expected a repository, an @ and 40 hex digits")?;
+fn parse_origin(text: &str) -> Result<Origin, &'static str> {
+    const EXPECTED: &str = "expected a repository, an @ and 40 hex digits";
+    let (repository, revision) = text.split_once('@').ok_or(EXPECTED)?;
+    let is_commit = revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit());
+    if repository.is_empty() || !is_commit {
+        return Err(EXPECTED);
+    }
     Ok(Origin { repository: repository.into(), revision: revision.to_lowercase() })
 }
 
 impl Export {
     pub fn run(self) -> Result<Outcome> {
-        let mut files = Files { origin: self.origin, ..Files::default() };
+        let mut files = ExportedFiles { origin: self.origin, ..ExportedFiles::default() };
         for path in &self.records {
             let record = Record::read(path)?;
-            self.to.iter().try_for_each(|&target| files.add(&record, path, target))?;
+            for &target in &self.to {
+                files.add(&record, path, target)?;
+            }
         }
         let paths = files.write(&self.out, self.force.existing())?;
-        self.style.print(
-            || String::from_iter(paths.iter().map(|it| format!("{}\n", it.display()))),
-            &paths,
-        )?;
-        files.notes.iter().for_each(|note| say("note", note));
+        let lines = String::from_iter(paths.iter().map(|path| format!("{}\n", path.display())));
+        self.output.print(|| lines, &paths)?;
+        say_each("note", &files.notes);
         Ok(Outcome::Fine)
     }
 }

@@ -1,49 +1,53 @@
+//! `llm-dyno gpu-check`, which tests llm-dyno's own measurements on a GPU.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::output::Style;
+use super::measuring;
+use super::outcome::Outcome;
+use super::output::OutputFlag;
 use super::recorder::Recorder;
-use super::{Outcome, measuring};
 use crate::model::Store;
 use crate::progress::Progress;
 use crate::report;
 use crate::study::GpuCheck;
 
-/// Check placement, clock, memory, energy and fast fill on a GPU
+/// Check that llm-dyno measures correctly on this GPU: layer placement, timing, memory, energy and
+/// --fill fast
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno gpu-check
   llm-dyno gpu-check --device CUDA1")]
 pub struct CheckGpu {
-    /// A name from `llm-dyno devices` [default: the first GPU]
+    /// The device to check, as `llm-dyno devices` names it [default: the first GPU]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
-    /// An RPC server, whose first device is RPC0
+    /// Add the devices of this RPC server. The first is named RPC0
     #[arg(long, value_name = "HOST:PORT")]
     rpc: Option<String>,
-    /// The layers of the synthetic model, 33 MiB each
+    /// The number of layers in the test model, which has random weights. Each takes 33 MiB
     #[arg(long, value_name = "N", default_value_t = 16)]
     layers: u32,
-    /// Alternating runs of fast and computed fill
+    /// How many pairs of runs to make when comparing --fill fast with --fill computed
     #[arg(long, value_name = "N", default_value_t = 60, value_parser = clap::value_parser!(u16).range(1..))]
     pairs: u16,
-    /// The folder for the record
+    /// The folder in which the record, a JSON file with the results, is saved
     #[arg(long, value_name = "DIR", default_value = "results")]
     results: PathBuf,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
 }
 
 impl CheckGpu {
-    pub fn run(self, words: &[String]) -> Result<Outcome> {
+    pub fn run(self, arguments: &[String]) -> Result<Outcome> {
         let check = GpuCheck::on(self.device, self.rpc, self.layers, self.pairs.into())?;
         let mut recorder = Recorder::in_folder(&self.results)?;
         let store = Store { progress: Progress::Shown, ..Store::default() };
         let runner = measuring::runner(false)?;
-        let record = check.run(&store, &runner, words, &mut recorder)?;
+        let record = check.run(&store, &runner, arguments, &mut recorder)?;
         let results =
-            self.style.render(|| report::machine::checks_table(&record.checks), &record.checks)?;
+            self.output.render(|| report::machine::checks_table(&record.checks), &record.checks)?;
         recorder.conclude(&record, &results, &runner)
     }
 }

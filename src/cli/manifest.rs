@@ -1,33 +1,35 @@
+//! `llm-dyno manifest`, which lists files with their hashes.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::Outcome;
-use super::models::{Force, ModelFlags};
-use super::output::{self, Style};
+use super::models::{ForceFlag, ModelFlags};
+use super::outcome::Outcome;
+use super::output::{self, OutputFlag};
 use crate::files;
 use crate::model::Source;
 use crate::model::manifest::{self, Detail};
 use crate::report;
 
-/// Write down the size and sha256 of models and other files
+/// Write a manifest: a list of model files or other files, with the size and SHA-256 of each
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno manifest model.gguf --tensors --out model.json
   llm-dyno manifest models/ > manifest.json")]
 pub struct Manifest {
-    /// Files and folders. One shard stands for the whole model
+    /// The files and folders to list. Naming one shard of a split GGUF lists all its shards
     paths: Vec<PathBuf>,
-    /// Also hash each tensor, so that `verify` can name those that change
+    /// Also hash each tensor, so that `verify` can tell which tensors have changed
     #[arg(long)]
     tensors: bool,
-    /// Where to write it [default: stdout, with paths as seen from here]
+    /// The file to write [default: stdout, with paths relative to the current folder]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    force: Force,
+    force: ForceFlag,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
     #[command(flatten)]
     models: ModelFlags,
 }
@@ -43,14 +45,14 @@ impl Manifest {
         }
         ensure!(!self.paths.is_empty(), "name a file, a folder or a model");
         let detail = if self.tensors { Detail::Tensors } else { Detail::Files };
-        let output = self.out.map(|path| self.force.output(path));
+        let destination = self.out.map(|path| self.force.output(path));
         let manifest =
-            manifest::Manifest::of(&self.paths, output.as_ref(), detail, store.progress)?;
-        match output {
+            manifest::Manifest::of(&self.paths, destination.as_ref(), detail, store.progress)?;
+        match destination {
             None => output::print(&output::json(&manifest)?)?,
-            Some(output) => {
-                files::write_json(&output.path, &manifest, output.existing)?;
-                self.style.print(|| report::models::manifest_table(&manifest), &manifest)?;
+            Some(file) => {
+                files::write_json(&file.path, &manifest, file.existing)?;
+                self.output.print(|| report::models::manifest_table(&manifest), &manifest)?;
             }
         }
         Ok(Outcome::Fine)

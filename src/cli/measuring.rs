@@ -1,11 +1,12 @@
-//! What the measuring commands share.
+//! The flags that all measuring commands share, and the cases that follow from them. A case is one
+//! model on one engine with one combination of settings.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::grid::Grid;
 use super::models::ModelFlags;
+use super::setting_flags::SettingFlags;
 use super::signals;
 use crate::model::manifest::Listing;
 use crate::model::{Model, Source, Store};
@@ -14,80 +15,95 @@ use crate::study::{Case, Runner, check_row_count};
 use crate::worker::Placement;
 
 #[derive(clap::Args)]
-pub struct Measuring {
-    /// The folder for the record
+pub struct MeasuringFlags {
+    /// The folder in which the record, a JSON file with every sample, is saved
     #[arg(long, value_name = "DIR", default_value = "results")]
     pub results: PathBuf,
-    /// Show the engine's log
+    /// Print the engine's log on stderr
     #[arg(short, long)]
     verbose: bool,
     #[command(flatten)]
     pub models: ModelFlags,
-    /// llama, candle or both [default: llama for a GGUF, candle for safetensors]
+    /// The engines to run: llama (llama.cpp), candle, or llama,candle [default: llama for a GGUF,
+    /// candle for safetensors]
     #[arg(short, long, value_name = "LIST", value_delimiter = ',')]
     engine: Vec<EngineKind>,
-    /// Refuse a model that is not in this manifest or checksum file
+    /// Refuse any model whose hash is not in this manifest or checksum file
     #[arg(long, value_name = "FILE")]
     manifest: Vec<PathBuf>,
     #[command(flatten)]
-    pub grid: Grid,
+    pub settings: SettingFlags,
 }
 
-/// What holds where the flags are silent.
-pub struct Preset {
+/// What a command uses where the flags do not say otherwise.
+pub struct Defaults {
     pub settings: Settings,
+    /// The model to run without `-m` and `-hf`.
     pub source: Source,
+    /// A manifest to check the models against, in addition to those of `--manifest`.
     pub manifest: Option<PathBuf>,
-    /// Those that the default model runs on.
+    /// The engines that the default model runs on without `-e`. Other models run on the usual
+    /// engine for their format.
     pub engines: &'static [EngineKind],
 }
 
-impl Preset {
+impl Defaults {
+    /// The default model, on llama.cpp alone.
     pub fn on_llama() -> Self {
         let settings = Settings::new(EngineKind::Llama);
         Self { settings, source: Source::Default, manifest: None, engines: &[EngineKind::Llama] }
     }
 }
 
-impl Measuring {
+impl MeasuringFlags {
+    /// Like `cases_from`, with the default model running on every engine.
     pub fn cases(&self, rows_per_case: usize) -> Result<Vec<Case>> {
-        self.cases_from(Preset { engines: &[], ..Preset::on_llama() }, rows_per_case)
+        // With no engines named, `Case::all` picks all of them for the default model.
+        let defaults = Defaults { engines: &[], ..Defaults::on_llama() };
+        self.cases_from(defaults, rows_per_case)
     }
 
-    /// Checks the size of the grid before it gets any model.
-    pub fn cases_from(&self, preset: Preset, rows_per_case: usize) -> Result<Vec<Case>> {
-        let (settings, mut sources) =
-            (self.grid.settings(preset.settings)?, self.models.sources(None)?);
+    /// Lists every combination of model, engine and settings, and downloads the models if necessary.
+    /// A study with too many rows is refused before any download.
+    pub fn cases_from(&self, defaults: Defaults, rows_per_case: usize) -> Result<Vec<Case>> {
+        let settings = self.settings.combinations(defaults.settings)?;
+        let mut sources = self.models.sources(None)?;
         if sources.is_empty() {
-            sources.push(preset.source);
+            sources.push(defaults.source);
         }
-        let is_preset = self.engine.is_empty() && sources == [Source::Default];
-        let engines = if is_preset { preset.engines } else { &self.engine };
-        check_row_count(
-            [sources.len(), self.engine.len().max(1), settings.len()]
-                .into_iter()
-                .fold(rows_per_case, usize::saturating_mul),
-        )?;
-        let (mut listings, store) = (self.listings()?, self.models.hub.store());
-        listings.extend(preset.manifest.as_deref().map(Listing::read).transpose()?);
+        let uses_default_engines = self.engine.is_empty() && sources == [Source::Default];
+        let engines = if uses_default_engines { defaults.engines } else { &self.engine };
+        let rows = rows_per_case
+            .saturating_mul(sources.len())
+            .saturating_mul(self.engine.len().max(1))
+            .saturating_mul(settings.len());
+        check_row_count(rows)?;
+
+        let mut manifests = self.manifests()?;
+        if let Some(path) = &defaults.manifest {
+            manifests.push(Listing::read(path)?);
+        }
+        let store = self.models.hub.store();
         let mut cases = Vec::new();
         for source in &sources {
-            cases.extend(Case::all(&store, source, engines, &settings, &listings)?);
+            cases.extend(Case::all(&store, source, engines, &settings, &manifests)?);
         }
         Ok(cases)
     }
 
-    fn listings(&self) -> Result<Vec<Listing>> {
+    /// Reads the files of `--manifest`.
+    fn manifests(&self) -> Result<Vec<Listing>> {
         Ok(self.manifest.iter().map(|path| Listing::read(path)).collect::<Result<_, _>>()?)
     }
 
-    /// The very models that a record was made with.
+    /// Finds the models that a record was made with, and checks that their hashes have not changed.
     pub fn models_of(&self, record: &Record) -> Result<Vec<Model>> {
-        let (listings, store) = (self.listings()?, self.models.hub.store());
+        let manifests = self.manifests()?;
+        let store = self.models.hub.store();
         let mut models = Vec::new();
         for info in &record.models {
             let model = find_again(&store, info)?;
-            Listing::require(&listings, &model)?;
+            Listing::require(&manifests, &model)?;
             models.push(model);
         }
         Ok(models)
@@ -98,8 +114,8 @@ impl Measuring {
     }
 }
 
-/// A record masks the names of the user and the host in a model's name. So each name that it may
-/// stand for is tried, and the model's hash decides.
+/// Finds one model of a record. The record has placeholders where the model's path held the user's
+/// or the host's name, so each possible original path is tried until one has the right hash.
 fn find_again(store: &Store, info: &ModelInfo) -> Result<Model> {
     let mut first_error = None;
     for name in Redactor::for_this_machine().possible_originals(&info.name) {
@@ -111,7 +127,8 @@ fn find_again(store: &Store, info: &ModelInfo) -> Result<Model> {
     Err(first_error.expect("at least one name is tried").into())
 }
 
-/// From here on, Ctrl-C and SIGTERM stop the study and not the program.
+/// Makes the runner with which a study starts its workers. After this call, Ctrl-C and SIGTERM end
+/// the study in good order instead of killing the program.
 pub fn runner(verbose: bool) -> Result<Runner> {
     Ok(Runner {
         placement: Placement::Workers { program: std::env::current_exe()?, verbose },
@@ -120,6 +137,7 @@ pub fn runner(verbose: bool) -> Result<Runner> {
     })
 }
 
+/// The path of NVIDIA's management library (NVML), if the environment overrides the usual one.
 pub fn nvml_library() -> Option<PathBuf> {
     std::env::var_os("DYNO_NVML_LIBRARY").map(PathBuf::from)
 }

@@ -1,4 +1,5 @@
-//! The command line: parse, call, print.
+//! The command line. Each command has a file, which declares its flags, calls the library and
+//! prints the result. The doc comments on commands and flags are the text of `--help`.
 
 mod bench;
 mod compare;
@@ -10,8 +11,6 @@ mod export;
 #[cfg(test)]
 mod fuzz;
 mod gpu_check;
-mod grid;
-mod lists;
 mod manifest;
 mod measuring;
 mod memory;
@@ -26,6 +25,7 @@ mod report;
 mod request;
 mod run;
 mod serve_rpc;
+mod setting_flags;
 mod show;
 mod signals;
 mod spelling;
@@ -33,6 +33,7 @@ mod sweep_progress;
 mod synth;
 mod test_flags;
 mod tune;
+mod values;
 mod verify;
 
 use std::process::ExitCode;
@@ -46,7 +47,8 @@ use outcome::Outcome;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Start with `llm-dyno bench`. Exit codes: 0 fine, 1 a case or a check failed, 2 bad usage or input."
+    after_help = "Start with `llm-dyno bench -m model.gguf`, which takes llama-bench's flags.
+Exit codes: 0 on success, 1 if a measurement or a check failed, 2 on bad usage or input."
 )]
 enum Command {
     Bench(Box<bench::Bench>),
@@ -67,10 +69,12 @@ enum Command {
     ServeRpc(serve_rpc::ServeRpc),
     GpuCheck(gpu_check::CheckGpu),
     Completions(completions::Completions),
+    /// The child process that runs an engine. Only llm-dyno itself starts it
     #[command(hide = true)]
     Worker,
 }
 
+/// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     crate::native::signals::survive_file_size_limit();
     let outcome = run().unwrap_or_else(|error| {
@@ -83,22 +87,24 @@ pub fn main() -> ExitCode {
     ExitCode::from(outcome as u8)
 }
 
-fn grammar() -> clap::Command {
-    spelling::document(Command::command())
+/// Builds clap's description of all commands and flags.
+fn parser() -> clap::Command {
+    spelling::add_to_help(Command::command())
 }
 
 fn run() -> Result<Outcome> {
-    let arguments = spelling::normalize(std::env::args_os());
-    let matches = grammar().get_matches_from(&arguments);
-    let words: Vec<String> =
-        arguments.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    let command_line = spelling::normalize(std::env::args_os());
+    let matches = parser().get_matches_from(&command_line);
+    // The measuring commands store their arguments in the record.
+    let arguments: Vec<String> =
+        command_line.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     match Command::from_arg_matches(&matches)? {
-        Command::Bench(command) => command.run(&words),
-        Command::Run(command) => command.run(&words),
-        Command::Memory(command) => command.run(&words),
-        Command::Profile(command) => command.run(&words),
-        Command::Compare(command) => command.run(&words),
-        Command::Tune(command) => command.run(&words),
+        Command::Bench(command) => command.run(&arguments),
+        Command::Run(command) => command.run(&arguments),
+        Command::Memory(command) => command.run(&arguments),
+        Command::Profile(command) => command.run(&arguments),
+        Command::Compare(command) => command.run(&arguments),
+        Command::Tune(command) => command.run(&arguments),
         Command::Show(command) => command.run(),
         Command::Export(command) => command.run(),
         Command::Report(command) => command.run(),
@@ -109,8 +115,8 @@ fn run() -> Result<Outcome> {
         Command::Verify(command) => command.run(),
         Command::Devices(command) => command.run(),
         Command::ServeRpc(command) => command.run(),
-        Command::GpuCheck(command) => command.run(&words),
-        Command::Completions(command) => command.run(),
+        Command::GpuCheck(command) => command.run(&arguments),
+        Command::Completions(command) => command.run(parser()),
         Command::Worker => crate::worker::serve(),
     }
 }

@@ -1,4 +1,5 @@
-//! The flags that name models, which are the same on every command.
+//! The flags that name models, which are the same on every command, and `--force` for the commands
+//! that write files.
 
 use std::path::{Path, PathBuf};
 
@@ -11,13 +12,13 @@ use crate::progress::Progress;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Models")]
 pub struct ModelFlags {
-    /// A GGUF or any of its shards, a safetensors folder, or ollama:NAME:TAG
+    /// The model: a GGUF file (any shard of a split one), a safetensors folder, or ollama:NAME:TAG
     #[arg(short, long, value_name = "PATH")]
     model: Vec<String>,
-    /// A model on the Hugging Face hub
+    /// A model to download from Hugging Face
     #[arg(long, value_name = "OWNER/REPO[:QUANT][@REVISION]", value_delimiter = ',')]
     hf_repo: Vec<HubModel>,
-    /// A file of that repository, in place of a quant
+    /// The file to take from the -hf repository, instead of choosing it by :QUANT
     #[arg(long, value_name = "FILE", value_delimiter = ',')]
     hf_file: Vec<String>,
     #[command(flatten)]
@@ -26,15 +27,17 @@ pub struct ModelFlags {
 
 #[derive(clap::Args)]
 pub struct HubFlags {
-    /// For gated models [default: HF_TOKEN or the hub's stored token, but not for MODEL_ENDPOINT]
+    /// The Hugging Face token, for gated models [default: HF_TOKEN or the token of `hf auth login`;
+    /// neither is sent to a MODEL_ENDPOINT server]
     #[arg(long, value_name = "TOKEN")]
     hf_token: Option<String>,
-    /// Use only what the cache holds, as HF_HUB_OFFLINE=1 does
+    /// Download nothing and use only cached models, as HF_HUB_OFFLINE=1 does
     #[arg(long)]
     offline: bool,
 }
 
 impl HubFlags {
+    /// Opens the model store, which finds models on disk and downloads missing ones.
     pub fn store(&self) -> Store {
         Store {
             hub: HubAccess { token: self.hf_token.clone(), offline: self.offline },
@@ -44,8 +47,8 @@ impl HubFlags {
 }
 
 impl ModelFlags {
-    /// The models of `-m`, and then those of `-hf`. `positional` is a repository that the command
-    /// took without a flag.
+    /// Lists the models of `-m`, and then those of `-hf`. `positional` is a repository that was
+    /// named without a flag, as `pull` allows.
     pub fn sources(&self, positional: Option<&HubModel>) -> Result<Vec<Source>> {
         let mut sources = Vec::new();
         for value in &self.model {
@@ -87,17 +90,18 @@ impl ModelFlags {
 }
 
 #[derive(clap::Args)]
-pub struct Force {
-    /// Replace the output if it exists
+pub struct ForceFlag {
+    /// Overwrite output files that already exist
     #[arg(long)]
     force: bool,
 }
 
-impl Force {
+impl ForceFlag {
     pub fn output(&self, path: PathBuf) -> Output {
         Output { path, existing: self.existing() }
     }
 
+    /// What to do if an output file already exists.
     pub fn existing(&self) -> Existing {
         if self.force { Existing::Replace } else { Existing::Keep }
     }

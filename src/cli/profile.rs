@@ -1,13 +1,15 @@
+//! `llm-dyno profile`, which times the kernels of one decode step or one prompt.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::Outcome;
-use super::lists::{self, One, Range, values};
-use super::measuring::{Measuring, Preset};
-use super::models::Force;
-use super::output::{Style, say};
+use super::measuring::{Defaults, MeasuringFlags};
+use super::models::ForceFlag;
+use super::outcome::Outcome;
+use super::output::{OutputFlag, say};
 use super::recorder::Recorder;
+use super::values::{self, Range, Single, expand};
 use crate::files;
 use crate::formats::traces;
 use crate::record::{Facet, Fill, Record};
@@ -23,54 +25,57 @@ use crate::units::{Nanos, Tokens};
   llm-dyno profile -m model.gguf -d 0,8192 --trace step.json
   llm-dyno profile -m q4.gguf,q8.gguf")]
 pub struct Profile {
-    /// Profile the prefill of this many tokens [default: 0, which is decode]
+    /// Profile the prefill of a prompt of this many tokens [default: 0, which profiles one decode
+    /// step]
     #[arg(short = 'p', long, value_name = "N")]
     n_prompt: Option<u32>,
-    /// Tokens already in the cache. Several are set side by side, as several models or settings are
+    /// The number of tokens already in the KV cache. Several depths, models or settings are shown
+    /// side by side
     #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
     n_depth: Vec<Range<u32>>,
-    /// How to reach a depth: auto, computed or fast
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = lists::fill)]
-    fill: One<Option<Fill>>,
-    /// The most time for each profile [default: 8]
-    #[arg(long, value_name = "SECONDS", value_parser = lists::seconds)]
+    /// How to fill the KV cache to the depth: computed (process a prompt that long), fast (process
+    /// 64 tokens and repeat their cache entries), or auto (fast where that is known to give the
+    /// same rates)
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = values::fill)]
+    fill: Single<Option<Fill>>,
+    /// The time limit for each profile [default: 8]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     budget: Option<Nanos>,
-    /// Group by op, type, name, shape, layer, role or device [default: op,type,role]
+    /// Group the kernels by op, type, name, shape, layer, role or device [default: op,type,role]
     #[arg(long, visible_alias = "group-by", value_name = "LIST", value_delimiter = ',')]
     by: Vec<Facet>,
-    /// Write the mean step as a trace for ui.perfetto.dev
+    /// Write the average step to this file, as a trace for ui.perfetto.dev
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Write it as folded stacks for a flame graph
+    /// Write the average step to this file, as folded stacks for a flame graph
     #[arg(long, value_name = "FILE")]
     folded: Option<PathBuf>,
     #[command(flatten)]
-    force: Force,
+    force: ForceFlag,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
     #[command(flatten)]
-    measuring: Measuring,
+    measuring: MeasuringFlags,
 }
 
 impl Profile {
-    pub fn run(self, words: &[String]) -> Result<Outcome> {
+    pub fn run(self, arguments: &[String]) -> Result<Outcome> {
         let defaults = ProfileStudy::default();
         let study = ProfileStudy {
             prompt: self.n_prompt.filter(|&tokens| tokens > 0).map(Tokens),
-            depths: values(&self.n_depth).into_iter().map(Tokens).collect(),
+            depths: expand(&self.n_depth).into_iter().map(Tokens).collect(),
             fill: self.fill.0,
             budget: self.budget.unwrap_or(defaults.budget),
         };
-        let existing = self.force.existing();
-        self.trace
-            .iter()
-            .chain(&self.folded)
-            .try_for_each(|path| files::check_writable(path, existing))?;
+        // A file that cannot be written must be reported before the time is spent on measuring.
+        for path in self.trace.iter().chain(&self.folded) {
+            files::check_writable(path, self.force.existing())?;
+        }
         let mut recorder = Recorder::in_folder(&self.measuring.results)?;
-        let cases = self.measuring.cases_from(Preset::on_llama(), study.depths.len())?;
+        let cases = self.measuring.cases_from(Defaults::on_llama(), study.depths.len())?;
         let runner = self.measuring.runner()?;
-        let record = study.run_with(&cases, &runner, words, &mut recorder)?;
-        let results = self.style.render(
+        let record = study.run_with(&cases, &runner, arguments, &mut recorder)?;
+        let results = self.output.render(
             || report::profile::text(&record, &self.by),
             &report::profile::json(&record, &self.by),
         )?;

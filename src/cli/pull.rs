@@ -1,28 +1,30 @@
+//! `llm-dyno pull`, which downloads a model.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::Outcome;
-use super::models::{Force, ModelFlags};
-use super::output::Style;
+use super::models::{ForceFlag, ModelFlags};
+use super::outcome::Outcome;
+use super::output::OutputFlag;
 use crate::model::HubModel;
 
-/// Download a model into the hub's cache, check it, and write its manifest
+/// Download a model into the Hugging Face cache, check its hash, and write a manifest of its files
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno pull HuggingFaceTB/SmolLM2-360M-Instruct
   llm-dyno pull OWNER/REPO-GGUF:Q8_0@COMMIT --out pinned.json")]
 pub struct Pull {
-    /// The same as -hf [default: the default model]
+    /// The model, named as for -hf [default: the small model that `bench` runs without -m]
     #[arg(value_name = "OWNER/REPO[:QUANT][@REVISION]")]
     repository: Option<HubModel>,
     /// Where to write the manifest [default: into llm-dyno's cache]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    force: Force,
+    force: ForceFlag,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
     #[command(flatten)]
     models: ModelFlags,
 }
@@ -34,7 +36,7 @@ impl Pull {
         let source = sources.pop().unwrap_or_default();
         let manifest_output = self.out.map(|path| self.force.output(path));
         let pulled = self.models.hub.store().pull(&source, manifest_output)?;
-        self.style.print_made(&pulled)?;
+        self.output.print_made(&pulled)?;
         Ok(Outcome::Fine)
     }
 }

@@ -7,23 +7,26 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::outcome::Outcome;
-use super::output::{self, say};
+use super::output::{self, say, say_each};
 use crate::record::{Record, RecordFile};
 use crate::report::notes;
 use crate::study::{Observer, Runner};
 
 pub struct Recorder {
     file: RecordFile,
-    /// Moves on by one with each round.
+    /// The progress bar, which advances by one with each round. It is hidden unless a command sets
+    /// one.
     pub bar: ProgressBar,
-    /// Whether stderr is kept free of all but errors, because results go there too.
+    /// Whether to print nothing but errors on stderr, because `-oe` sends results there.
     pub is_quiet: bool,
+    /// Whether the study has begun, and the record's file has been written for the first time.
     has_started: bool,
+    /// Whether the user has been told that a checkpoint could not be saved. Once is enough.
     has_warned_of_saving: bool,
 }
 
 impl Recorder {
-    /// For a new record. Fails now if nothing can be written to the folder.
+    /// Makes a recorder for a new record. It fails at once if the folder cannot be written to.
     pub fn in_folder(folder: &Path) -> Result<Self> {
         Ok(Self::new(RecordFile::create(folder)?))
     }
@@ -37,13 +40,14 @@ impl Recorder {
         self.has_started
     }
 
-    /// Saves the record, and prints `results` on stdout and the notes on stderr. Each is tried
-    /// whatever became of the others, and only then is a failure reported.
+    /// Saves the record, and prints `results` on stdout and the notes on stderr. All three are
+    /// tried even if one fails, so that a full disk or a closed stdout does not lose the results.
     pub fn conclude(mut self, record: &Record, results: &str, runner: &Runner) -> Result<Outcome> {
         self.bar.finish_and_clear();
-        // Saving comes first, since printing can wait for ever on a reader that does not read.
+        // Saving comes first, because printing blocks for as long as nobody reads the pipe.
         let saved = if self.has_started { self.file.save(record) } else { Ok(()) };
         let printed = output::print(results);
+        // If stdout is broken, the results go to stderr instead.
         if printed.is_err() {
             let _ = std::io::stderr().write_all(results.as_bytes());
         }
@@ -67,14 +71,15 @@ impl Recorder {
 }
 
 impl Observer for Recorder {
-    /// If the first save fails, nothing has been measured yet, and the study is refused.
+    /// Saves the empty record. If that fails, the study is refused before anything is measured.
     fn started(&mut self, record: &Record) -> crate::error::Result<()> {
         self.file.save_interim(record)?;
         self.has_started = true;
         Ok(())
     }
 
-    /// A later failure must not end the study, whose results can still be printed.
+    /// Saves the record so far. A failure only gives a warning, since the results can still be
+    /// printed.
     fn checkpoint(&mut self, record: &Record) -> crate::error::Result<()> {
         if let Err(error) = self.file.save_interim(record)
             && !self.has_warned_of_saving
@@ -94,12 +99,13 @@ impl Observer for Recorder {
 }
 
 fn print_notes(record: &Record) {
-    notes::notes(record).iter().for_each(|note| say("note", note));
-    notes::warnings(record).iter().for_each(|warning| say("warning", warning));
-    notes::errors(record).iter().for_each(|error| say("error", error));
+    say_each("note", notes::notes(record));
+    say_each("warning", notes::warnings(record));
+    say_each("error", notes::errors(record));
 }
 
-/// The system's folder for temporary files is often on another disk than the one that is full.
+/// Saves the record in the system's temporary folder, after saving it in the results folder failed.
+/// The temporary folder is often on another disk than the one that is full.
 fn save_elsewhere(record: &Record) {
     let saved = RecordFile::create(&std::env::temp_dir()).and_then(|mut file| {
         file.save(record)?;

@@ -1,29 +1,32 @@
+//! `llm-dyno report`, which draws saved results as an HTML page.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use super::Outcome;
-use super::models::Force;
-use super::output::{Style, say};
+use super::models::ForceFlag;
+use super::outcome::Outcome;
+use super::output::{OutputFlag, say_each};
 use crate::files;
 use crate::formats::Document;
 use crate::report;
 
-/// Draw result files as one HTML page that works offline
+/// Chart saved results on one HTML page that works offline
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno report results/*.json
   llm-dyno report ours.json theirs.csv --out both.html")]
 pub struct Report {
-    /// Any files that `show` reads
+    /// The result files. Any file that `show` reads will do
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
+    /// The page to write
     #[arg(long, value_name = "FILE", default_value = "report.html")]
     out: PathBuf,
     #[command(flatten)]
-    force: Force,
+    force: ForceFlag,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
 }
 
 impl Report {
@@ -38,11 +41,11 @@ impl Report {
         let documents =
             self.files.iter().map(|path| Document::read(path)).collect::<Result<Vec<_>, _>>()?;
         files::write_text(&self.out, &report::html::page(&documents), self.force.existing())?;
-        self.style.print(
+        self.output.print(
             || format!("{}\n", self.out.display()),
             &serde_json::json!({ "path": self.out }),
         )?;
-        documents.iter().flat_map(report::show::notes).for_each(|note| say("note", note));
+        say_each("note", documents.iter().flat_map(report::show::notes));
         Ok(Outcome::Fine)
     }
 }

@@ -1,13 +1,15 @@
+//! `llm-dyno serve-rpc`, which does the work of llama.cpp's rpc-server.
+
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
 
-use super::Outcome;
+use super::outcome::Outcome;
 use super::output::say;
 use crate::engine;
 use crate::system::default_threads;
 
-/// Lend this machine's devices to `--rpc` on another
+/// Serve this machine's devices to `--rpc` on another machine, as llama.cpp's rpc-server does
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   llm-dyno serve-rpc --port 50052 &
@@ -16,15 +18,18 @@ pub struct ServeRpc {
     /// The address to listen on. The protocol has no authentication
     #[arg(short = 'H', long, value_name = "ADDRESS", default_value_t = Ipv4Addr::LOCALHOST)]
     host: Ipv4Addr,
+    /// The port to listen on
     #[arg(short, long, default_value_t = 50052, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
-    /// Threads, for the CPU [default: the performance cores that this process may use]
+    /// The number of threads when the CPU is served [default: the performance cores that this
+    /// process may use]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=512))]
     threads: Option<u32>,
-    /// The devices to lend [default: every GPU, or else the CPU]
+    /// The devices to serve [default: every GPU, or else the CPU]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     device: Vec<String>,
-    /// Accepted as on every command. It prints no results
+    /// Has no effect, since this command prints no results. It is accepted because the other
+    /// commands take it
     #[arg(short, long = "output", value_name = "FORMAT", value_parser = ["md", "json"])]
     _output: Option<String>,
 }
@@ -41,10 +46,8 @@ impl ServeRpc {
             );
         }
         say("note", format!("serving on {address}, to one client at a time"));
-        match engine::serve_rpc(
-            address,
-            &self.device,
-            self.threads.unwrap_or_else(default_threads),
-        )? {}
+        let threads = self.threads.unwrap_or_else(default_threads);
+        // The server returns only with an error, so there is no success value to match.
+        match engine::serve_rpc(address, &self.device, threads)? {}
     }
 }

@@ -1,25 +1,28 @@
+//! `llm-dyno show`, which prints saved results.
+
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::Outcome;
-use super::output::{Style, say};
+use super::outcome::Outcome;
+use super::output::{OutputFlag, say_each};
 use crate::formats::Document;
 use crate::report::show;
 
-/// Print result files as one table: ours, llama-bench's, the registry's and more
+/// Print saved results as one table, from llm-dyno, llama-bench and other tools
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno show results/*.json llama-bench.md
   llm-dyno show --check benchmark-result.json")]
 pub struct Show {
+    /// The result files. The format of each is recognised by its content
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// Derive each file's summaries again from its raw runs, and list what disagrees
+    /// Recompute each file's summary statistics from its raw samples, and list those that differ
     #[arg(long)]
     check: bool,
     #[command(flatten)]
-    style: Style,
+    output: OutputFlag,
 }
 
 impl Show {
@@ -27,10 +30,10 @@ impl Show {
         let read = if self.check { Document::read_and_check } else { Document::read };
         let documents = self.files.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
         let rows = show::rows(&documents);
-        self.style.print(|| show::table(&rows), &rows)?;
-        documents.iter().flat_map(show::notes).for_each(|note| say("note", note));
+        self.output.print(|| show::table(&rows), &rows)?;
+        say_each("note", documents.iter().flat_map(show::notes));
         let disagreements = Vec::from_iter(documents.iter().flat_map(show::disagreements));
-        disagreements.iter().for_each(|line| say("error", line));
+        say_each("error", &disagreements);
         Ok(Outcome::failed_if(!disagreements.is_empty()))
     }
 }

@@ -10,7 +10,8 @@ use super::outcome::Outcome;
 use crate::native::signals;
 use crate::worker::Interrupt;
 
-/// From the first call on, the signals raise this interrupt in place of ending the program.
+/// Returns the flag that Ctrl-C and SIGTERM raise. The first call installs the handlers, and from
+/// then on these signals no longer kill the program.
 pub fn interrupt() -> Result<Interrupt> {
     static INTERRUPT: OnceLock<Interrupt> = OnceLock::new();
     if INTERRUPT.get().is_none() {
@@ -20,7 +21,7 @@ pub fn interrupt() -> Result<Interrupt> {
     Ok(INTERRUPT.get_or_init(Interrupt::default).clone())
 }
 
-/// A shell reports a program that a signal ended as 128 plus the signal's number, and so do we.
+/// Picks the exit code by the shell's convention, which is 128 plus the number of the signal.
 pub fn outcome_of_interruption() -> Outcome {
     if signals::has_received_sigterm() { Outcome::Terminated } else { Outcome::Interrupted }
 }

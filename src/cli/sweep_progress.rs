@@ -8,15 +8,16 @@ use crate::record::{Record, Status};
 use crate::report;
 use crate::study::Observer;
 
-/// The bar counts whole steps, and a row's progress is a fraction.
+/// The bar counts in whole numbers, so each row is split into this many steps to show partial
+/// progress.
 const STEPS_PER_ROW: f64 = 100.0;
 
-/// Moves the recorder's bar, and leaves the saving to the recorder.
+/// An observer that moves the recorder's progress bar, and passes checkpoints on to the recorder.
 pub struct SweepProgress<'a> {
     recorder: &'a mut Recorder,
-    /// The rows that an earlier run of the sweep had finished.
+    /// The number of rows that were already finished when the sweep was resumed.
     finished_before: usize,
-    /// `--progress`
+    /// Whether `--progress` was given.
     prints_each_row: bool,
 }
 
@@ -43,6 +44,7 @@ impl Observer for SweepProgress<'_> {
     }
 
     fn turn_started(&mut self, record: &Record, row: usize, under_way: f64) -> Result<()> {
+        // `under_way` sums the finished fractions of the rows that are still being measured.
         let rows_done = (finished_rows(record) - self.finished_before) as f64 + under_way;
         self.recorder.bar.set_position((rows_done * STEPS_PER_ROW) as u64);
         self.recorder.bar.set_message(report::plain(&report::bench::label(record, row)));

@@ -1,48 +1,57 @@
-//! The flags that say what work to time.
+//! The flags that say which tests to time: prompt lengths, generation lengths and depths.
 
 use anyhow::Result;
 
-use super::lists::{self, One, Range, values};
+use super::values::{self, Range, Single, expand};
 use crate::record::{Fill, Test};
 use crate::study::check_row_count;
+use crate::units::Tokens;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Tests")]
-pub struct Tests {
-    /// Prompt lengths; 0 skips prefill
+pub struct TestFlags {
+    /// The prompt lengths for the prefill (pp) tests; 0 skips them
     #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
     n_prompt: Vec<Range<u32>>,
-    /// Tokens to generate; 0 skips decode
+    /// The numbers of tokens to generate in the decode (tg) tests; 0 skips them
     #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
     n_gen: Vec<Range<u32>>,
-    /// A prompt and then a generation, as one test
-    #[arg(long, value_name = "PP,TG", value_parser = lists::prompt_and_generation)]
+    /// Time a prompt of PP tokens followed by TG generated tokens, as one test
+    #[arg(long, value_name = "PP,TG", value_parser = values::prompt_and_generation)]
     pg: Vec<Test>,
-    /// Tokens already in the cache
+    /// The depth: the number of tokens already in the KV cache when a test starts
     #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
     n_depth: Vec<Range<u32>>,
-    /// How to reach a depth: auto, computed or fast
-    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = lists::fill)]
-    fill: One<Option<Fill>>,
+    /// How to fill the KV cache to the depth: computed (process a prompt that long), fast (process
+    /// 64 tokens and repeat their cache entries), or auto (fast where that is known to give the
+    /// same rates)
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = values::fill)]
+    fill: Single<Option<Fill>>,
 }
 
-impl Tests {
+impl TestFlags {
+    /// Lists every test at every depth, in llama-bench's order.
     pub fn all(&self) -> Result<Vec<Test>> {
-        let prompts = values(&self.n_prompt).into_iter().map(Test::prefill);
-        let shapes = prompts
-            .chain(values(&self.n_gen).into_iter().map(Test::decode))
-            .chain(self.pg.iter().copied());
-        let (shapes, depths) =
-            (Vec::from_iter(shapes.filter(|test| test.length().0 > 0)), values(&self.n_depth));
-        check_row_count(shapes.len().saturating_mul(depths.len()))?;
-        let tests: Vec<_> = depths
-            .iter()
-            .flat_map(|&depth| shapes.iter().map(move |test| test.at_depth(depth)))
-            .collect();
-        tests.iter().try_for_each(Test::validate)?;
+        let mut at_depth_zero = Vec::new();
+        at_depth_zero.extend(expand(&self.n_prompt).into_iter().map(Test::prefill));
+        at_depth_zero.extend(expand(&self.n_gen).into_iter().map(Test::decode));
+        at_depth_zero.extend(&self.pg);
+        at_depth_zero.retain(|test| test.length() > Tokens::ZERO);
+        let depths = expand(&self.n_depth);
+        check_row_count(at_depth_zero.len().saturating_mul(depths.len()))?;
+
+        let mut tests = Vec::new();
+        for depth in depths {
+            for test in &at_depth_zero {
+                let test = test.at_depth(depth);
+                test.validate()?;
+                tests.push(test);
+            }
+        }
         Ok(tests)
     }
 
+    /// The value of `--fill`, where `None` means `auto`.
     pub fn fill(&self) -> Option<Fill> {
         self.fill.0
     }

@@ -1,4 +1,4 @@
-//! Requests that need no file.
+//! The built-in prompts of `run --workload`.
 
 use crate::error::{Error, Result};
 use crate::record::{Request, Workload};
@@ -9,6 +9,8 @@ const PROSE: &str = "Write a long, detailed story about a ferry pilot who must c
 const CODE: &str = "Write a Python module that reads a CSV file of train departures, groups them \
     by station, and prints each station's longest wait. Include type hints and unit tests.";
 
+/// The `copy` workload asks the model to repeat this list, which is the best case for n-gram
+/// drafts.
 const LIST: &str = "\
 1. The orchard lies on a slope above the river, where the frost drains away before it can harm the blossom.
 2. Its oldest trees were planted by a schoolteacher who wanted fruit for every month of the year.
@@ -17,18 +19,24 @@ const LIST: &str = "\
 5. The pages show that spring now arrives eleven days earlier than it did, and that the pears ripen before the plums are picked.
 6. Visitors may read a copy in the packing shed, where the cider press stands idle until October.";
 
-/// About 2,000 tokens, in which no two lines are alike.
+/// Writes the text of the `long` workload: about 2,000 tokens, in which no two lines are alike.
 fn logbook() -> String {
     const PLACES: [&str; 7] = ["pier", "lock", "bridge", "quarry", "mill", "weir", "boatyard"];
     const CARGOES: [&str; 5] = ["timber", "gravel", "flour", "coal", "bricks"];
-    let entry = |day: usize| {
-        let (place, cargo, tons) = (PLACES[day % 7], CARGOES[day % 5], day * 37 % 89 + 10);
-        format!("On day {day} the barge reached the {place} and unloaded {tons} tons of {cargo}.\n")
-    };
-    (1..=90).map(entry).collect()
+    let mut text = String::new();
+    for day in 1..=90 {
+        let place = PLACES[day % PLACES.len()];
+        let cargo = CARGOES[day % CARGOES.len()];
+        // The factors are arbitrary. They scatter the weights between 10 and 98.
+        let tons = day * 37 % 89 + 10;
+        text += &format!(
+            "On day {day} the barge reached the {place} and unloaded {tons} tons of {cargo}.\n"
+        );
+    }
+    text
 }
 
-/// The workload `prose`, `code`, `copy` or `long`.
+/// Returns the workload named `prose`, `code`, `copy` or `long`.
 pub fn built_in(name: &str) -> Result<Workload> {
     let prompt = match name {
         "prose" => PROSE.to_owned(),
