@@ -1,4 +1,5 @@
-//! What the timing loop itself costs for each token, on an engine that does nothing.
+//! Measures the overhead of llm-dyno's timing loop for each token, by timing a fake engine that
+//! does nothing.
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use llm_dyno::internals::{Fake, Loader};
@@ -15,7 +16,8 @@ fn harness(criterion: &mut Criterion) {
         let mut rig =
             engine.and_then(|engine| Rig::new(engine, Input::Random)).expect("the fake opens");
         group.throughput(Throughput::Elements(test.length().0.into()));
-        // The whole call, with the rewind and the checks that lie outside its span.
+        // This times the whole call, including the cache reset and the checks that `Rig::time`
+        // leaves out of the time that it reports.
         group.bench_function(test.to_string(), |bencher| {
             bencher.iter(|| rig.time(test).expect("the fake runs"))
         });

@@ -1,4 +1,5 @@
-//! Prefill, decode and KV memory of the default model, or of `DYNO_MODEL`.
+//! Criterion benchmarks of prefill, decode and KV cache size. They run the default model, or the
+//! one that the environment variable `DYNO_MODEL` names.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use llm_dyno::study::Case;
 use llm_dyno::units::Bytes;
 use llm_dyno::{EngineKind, Progress, Rig, Settings, Source, Store, Test};
 
+/// candle does not report its memory, so its cache is measured by counting allocations.
 #[global_allocator]
 static ALLOCATOR: llm_dyno::CountingAllocator = llm_dyno::CountingAllocator;
 
@@ -15,52 +17,60 @@ const PROMPT: u32 = 512;
 const GENERATION: u32 = 128;
 
 fn main() -> llm_dyno::Result<()> {
-    let source = std::env::var("DYNO_MODEL").map_or(Ok(Source::Default), |name| name.parse())?;
+    let source = match std::env::var("DYNO_MODEL") {
+        Ok(name) => name.parse()?,
+        Err(_) => Source::Default,
+    };
     let store = Store { progress: Progress::Shown, ..Store::default() };
     let mut times =
         brief(Criterion::default()).measurement_time(Duration::from_secs(5)).configure_from_args();
     let mut sizes = brief(Criterion::default().with_measurement(CacheSize)).configure_from_args();
 
-    for Case { model, settings } in
-        Case::all(&store, &source, &[], &[Settings::new(EngineKind::Llama)], &[])?
-    {
+    // With no engines named, the default model runs on both, and any other on its usual one.
+    let cases = Case::all(&store, &source, &[], &[Settings::new(EngineKind::Llama)], &[])?;
+    for Case { model, settings } in cases {
         let mut rig = Rig::open(&model, &settings, Test::prefill(PROMPT).context())?;
-        // With the hash in its name, a baseline is only ever compared with the same weights.
+        // Criterion compares a benchmark with earlier results of the same name. The hash in the name
+        // keeps it from comparing different weights.
         let mark = if model.info.facts.synthetic { "-synthetic" } else { "" };
-        let subject = format!("{}-{}{mark}", settings.engine, model.info.sha256.short());
-
-        for (name, test) in
-            [("prefill", Test::prefill(PROMPT)), ("decode", Test::decode(GENERATION))]
-        {
-            let mut group = times.benchmark_group(name);
-            group
-                .sampling_mode(SamplingMode::Flat)
-                .throughput(Throughput::Elements(test.length().0.into()));
-            group.bench_function(BenchmarkId::new(&subject, test), |bencher| {
-                bencher.iter_custom(|passes| {
-                    (0..passes).map(|_| rig.time(test).expect("the engine runs")).sum()
-                });
-            });
-        }
-
-        let mut measured = None;
-        let mut group = sizes.benchmark_group("kv_memory");
-        group.sampling_mode(SamplingMode::Flat).bench_function(
-            BenchmarkId::new(&subject, PROMPT),
-            |bencher| {
-                let Bytes(size) = *measured.get_or_insert_with(|| cache_after_prompt(&mut rig));
-                // The size does not vary. The pause lets criterion, which plans by wall time, finish.
-                bencher.iter_custom(|count| {
-                    std::thread::sleep(Duration::from_millis(count));
-                    size * count
-                });
-            },
-        );
+        let name = format!("{}-{}{mark}", settings.engine, model.info.sha256.short());
+        bench_rates(&mut times, &name, &mut rig);
+        bench_cache_size(&mut sizes, &name, &mut rig);
     }
     times.final_summary();
     Ok(())
 }
 
+fn bench_rates(criterion: &mut Criterion, name: &str, rig: &mut Rig) {
+    for (phase, test) in [("prefill", Test::prefill(PROMPT)), ("decode", Test::decode(GENERATION))]
+    {
+        let mut group = criterion.benchmark_group(phase);
+        group.sampling_mode(SamplingMode::Flat);
+        group.throughput(Throughput::Elements(test.length().0.into()));
+        group.bench_function(BenchmarkId::new(name, test), |bencher| {
+            bencher.iter_custom(|passes| {
+                (0..passes).map(|_| rig.time(test).expect("the engine runs")).sum()
+            });
+        });
+    }
+}
+
+fn bench_cache_size(criterion: &mut Criterion<CacheSize>, name: &str, rig: &mut Rig) {
+    // The size never varies, so it is measured once, and only if this benchmark is selected.
+    let mut measured = None;
+    let mut group = criterion.benchmark_group("kv_memory");
+    group.sampling_mode(SamplingMode::Flat);
+    group.bench_function(BenchmarkId::new(name, PROMPT), |bencher| {
+        let Bytes(size) = *measured.get_or_insert_with(|| cache_after_prompt(rig));
+        bencher.iter_custom(|iterations| {
+            // Criterion adds iterations until enough wall time has passed, so each must take some.
+            std::thread::sleep(Duration::from_millis(iterations));
+            size * iterations
+        });
+    });
+}
+
+/// Shortens criterion's defaults, which are meant for far faster functions.
 fn brief<M: Measurement>(criterion: Criterion<M>) -> Criterion<M> {
     criterion
         .sample_size(10)
@@ -74,7 +84,8 @@ fn cache_after_prompt(rig: &mut Rig) -> Bytes {
     memory.devices.iter().map(|device| device.cache()).sum()
 }
 
-/// Bytes that `iter_custom` reports. No span has them, so `Bencher::iter` does not apply.
+/// A criterion measurement in bytes. A size is not measured from a start to an end, so it works
+/// only with `iter_custom`, and not with `Bencher::iter`.
 struct CacheSize;
 
 impl Measurement for CacheSize {
@@ -106,7 +117,9 @@ impl Measurement for CacheSize {
 
 impl ValueFormatter for CacheSize {
     fn scale_values(&self, _: f64, values: &mut [f64]) -> &'static str {
-        values.iter_mut().for_each(|bytes| *bytes /= f64::from(1 << 20));
+        for bytes in values {
+            *bytes /= f64::from(1 << 20);
+        }
         "MiB"
     }
 

@@ -1,60 +1,107 @@
-//! Tells our own time from the engine's.
+//! Splits the time of a command or a library call into the engine's work and llm-dyno's own.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use jiff::Timestamp;
 use llm_dyno::record::Record;
 use llm_dyno::units::{Nanos, Tokens};
 use llm_dyno::{EngineKind, Rig, Settings, Source, Store, Test};
 
-use super::summary;
+use crate::pairing::summary;
 
-fn print<const N: usize>(names: [&str; N], runs: Vec<[Option<f64>; N]>) {
-    for (index, name) in names.into_iter().enumerate() {
-        if let Some(seconds) = runs.iter().map(|run| run[index]).collect() {
-            println!("{name}: {}", summary(seconds));
-        }
-    }
+/// The seconds that one run of a command took.
+struct CommandTime {
+    total: f64,
+    /// Only a command that saves a record with sensor readings has these.
+    parts: Option<Parts>,
 }
 
-/// The sensors' readings cover all that an engine does, from its first load on.
-pub fn of_command(runs: usize, words: &[String]) -> Result<()> {
-    let run = |_| {
-        let folder = tempfile::tempdir()?;
-        let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
-        command.args(words).current_dir(folder.path());
-        let (started, clock) = (jiff::Timestamp::now(), Instant::now());
-        let output = command.output()?;
-        let whole = clock.elapsed().as_secs_f64();
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+struct Parts {
+    before_first_load: f64,
+    engine: f64,
+    rest: f64,
+}
 
-        let stored = folder.path().join("results").read_dir().into_iter().flatten().next();
-        let record = stored.map(|file| anyhow::Ok(Record::read(&file?.path())?)).transpose()?;
-        let readings = || record.iter().flat_map(|it| &it.rows).flat_map(|row| &row.telemetry);
-        let first = readings().map(|reading| reading.start()).min();
-        let first = first.and_then(|first| record.as_ref()?.time_at(first));
-        let before = first.map(|first| first.duration_since(started).as_secs_f64());
-        let engine = before.map(|_| readings().map(|it| it.interval_ns).sum::<Nanos>().seconds());
-        Ok([Some(whole), before, engine, before.zip(engine).map(|it| whole - it.0 - it.1)])
-    };
-    let names = ["seconds", "ours, before the first load", "the engine's", "all else"];
-    print(names, (0..runs).map(run).collect::<Result<_>>()?);
+fn print<T>(name: &str, runs: &[T], seconds: impl Fn(&T) -> f64) {
+    println!("{name}: {}", summary(runs.iter().map(seconds).collect()));
+}
+
+/// Runs llm-dyno `runs` times with these arguments, and prints where the time went.
+pub fn of_command(runs: usize, arguments: &[String]) -> Result<()> {
+    let mut times = Vec::new();
+    for _ in 0..runs {
+        times.push(time_command(arguments)?);
+    }
+    print("seconds", &times, |time| time.total);
+    let parts_of_every_run: Option<Vec<Parts>> = times.into_iter().map(|time| time.parts).collect();
+    if let Some(parts) = parts_of_every_run {
+        print("ours, before the first load", &parts, |parts| parts.before_first_load);
+        print("the engine's", &parts, |parts| parts.engine);
+        print("all else", &parts, |parts| parts.rest);
+    }
     Ok(())
 }
 
+fn time_command(arguments: &[String]) -> Result<CommandTime> {
+    let folder = tempfile::tempdir()?;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
+    command.args(arguments).current_dir(folder.path());
+    let started = Timestamp::now();
+    let clock = Instant::now();
+    let output = command.output()?;
+    let total = clock.elapsed().as_secs_f64();
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    let record = saved_record(&folder.path().join("results"))?;
+    let parts = record.and_then(|record| split(&record, started, total));
+    Ok(CommandTime { total, parts })
+}
+
+/// Reads the record in a results folder, if the command saved one.
+fn saved_record(folder: &Path) -> Result<Option<Record>> {
+    let Ok(mut files) = folder.read_dir() else { return Ok(None) };
+    let Some(file) = files.next() else { return Ok(None) };
+    Ok(Some(Record::read(&file?.path())?))
+}
+
+/// The sensors are read whenever an engine is loading or computing. So the first reading starts with
+/// the first load, and the readings' intervals add up to the engine's time.
+fn split(record: &Record, started: Timestamp, total: f64) -> Option<Parts> {
+    let readings = Vec::from_iter(record.rows.iter().flat_map(|row| &row.telemetry));
+    let first_load = readings.iter().map(|reading| reading.start()).min()?;
+    let before_first_load = record.time_at(first_load)?.duration_since(started).as_secs_f64();
+    let engine = readings.iter().map(|reading| reading.interval_ns).sum::<Nanos>().seconds();
+    Some(Parts { before_first_load, engine, rest: total - before_first_load - engine })
+}
+
+/// The seconds that one use of the library took, call by call.
+struct LibraryTime {
+    get: f64,
+    open: f64,
+    decode: f64,
+    /// The time that `Rig::time` spent outside the span that it reports.
+    overhead: f64,
+}
+
+/// Finds, loads and times a model `runs` times, and prints how long each call took.
 pub fn of_library(runs: usize, source: &Source) -> Result<()> {
-    let run = |_| {
+    let mut times = Vec::new();
+    for _ in 0..runs {
         let clock = Instant::now();
         let model = Store::default().get(source)?;
-        let found = clock.elapsed();
+        let after_get = clock.elapsed().as_secs_f64();
         let mut rig = Rig::open(&model, &Settings::new(EngineKind::Llama), Tokens(256))?;
-        let loaded = clock.elapsed();
-        let timed = rig.time(Test::decode(8))?;
-        let times = [found, loaded - found, timed, clock.elapsed() - loaded - timed];
-        Ok(times.map(|time| Some(time.as_secs_f64())))
-    };
-    let names = ["Store::get", "Rig::open", "tg8", "ours, in Rig::time"];
-    print(names, (0..runs).map(run).collect::<Result<_>>()?);
+        let after_open = clock.elapsed().as_secs_f64();
+        let decode = rig.time(Test::decode(8))?.as_secs_f64();
+        let overhead = clock.elapsed().as_secs_f64() - after_open - decode;
+        times.push(LibraryTime { get: after_get, open: after_open - after_get, decode, overhead });
+    }
+    print("Store::get", &times, |time| time.get);
+    print("Rig::open", &times, |time| time.open);
+    print("tg8", &times, |time| time.decode);
+    print("ours, in Rig::time", &times, |time| time.overhead);
     Ok(())
 }

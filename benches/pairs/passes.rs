@@ -1,4 +1,6 @@
-//! Runs llama-bench or llm-dyno, and finds when each pass ran and for how long it was not stopped.
+//! Runs llama-bench or llm-dyno as a `Program`, and finds out when each of its passes ran. Neither
+//! program knows that it was stopped in between, so the time that it was stopped is subtracted
+//! here.
 
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
@@ -16,22 +18,25 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::program::Program;
 
-/// The most by which a program's note of a moment is expected to follow that moment.
+/// How much later than an event a program is expected to take that event's timestamp, at most.
 const LATENESS: Duration = Duration::from_millis(2);
 
-/// One run through a test.
+/// One repetition of a test.
 pub struct Pass {
+    /// When the pass began and ended, by the wall clock.
     pub span: Range<Timestamp>,
     pub tokens: u32,
-    /// Without the time in which the program was stopped.
+    /// The part of `span` in which the program was not stopped.
     pub time: Duration,
 }
 
-/// llama-bench, running all tests in one process, so that it computes each depth only once.
+/// A running llama-bench. One process runs all tests, so that it computes each depth only once.
 pub struct LlamaBench {
     pub program: Program,
-    /// When each pass began. `--progress` prints a line just after the clock is read.
+    /// When each pass began. With `--progress`, llama-bench prints a line just after starting its
+    /// clock, and a thread of ours notes when that line arrives.
     starts: Arc<Mutex<Vec<Timestamp>>>,
+    /// The file that receives llama-bench's JSON.
     output: NamedTempFile,
 }
 
@@ -47,8 +52,9 @@ impl LlamaBench {
         let output = NamedTempFile::new()?;
         let mut command = Command::new(path);
         command.args(flags).args(["--progress", "-o", "json"]);
-        // Left to itself, its scratch buffer starts on a cache line with some command lines, and its
-        // prefill is then faster. This has glibc map that buffer, which puts it at its usual place.
+        // llama-bench's prefill is faster when its scratch buffer happens to start on a cache line,
+        // which depends on its command line. With this threshold glibc gets the buffer from mmap,
+        // so it always has its most common alignment, which is also the one that llm-dyno uses.
         command.env("MALLOC_MMAP_THRESHOLD_", "524288");
         let mut program = Program::start(command.stdout(output.reopen()?).stderr(Stdio::piped()))?;
 
@@ -67,13 +73,14 @@ impl LlamaBench {
         Ok(Self { program, starts, output })
     }
 
-    /// Tells whether the pass of this number has begun. They are counted from 0, over all tests.
+    /// Returns a function that tells whether the pass with this index has begun. The passes of all
+    /// tests are numbered together, from 0.
     pub fn has_begun(&self, pass: usize) -> impl Fn() -> bool + use<> {
         let starts = self.starts.clone();
         move || starts.lock().expect("no holder panics").len() > pass
     }
 
-    /// Lets it finish, and gives the passes of each test.
+    /// Lets llama-bench run to its end, and returns the passes of each test.
     pub fn finish(mut self, tests: &[Test]) -> Result<Vec<Vec<Pass>>> {
         self.program.run_until(|| false)?;
         let rows: Vec<LlamaBenchRow> = serde_json::from_slice(&std::fs::read(&self.output)?)?;
@@ -95,7 +102,8 @@ impl LlamaBench {
     }
 }
 
-/// An llm-dyno running one test, since the rows of a sweep would take turns among themselves.
+/// A running llm-dyno. It gets a single test, because it would interleave several tests, and they
+/// could then not be matched with the other program's.
 pub struct Dyno {
     pub program: Program,
     results: TempDir,
@@ -105,13 +113,13 @@ impl Dyno {
     pub fn start(path: &Path, flags: &[String]) -> Result<Self> {
         let results = tempfile::tempdir()?;
         let mut command = Command::new(path);
-        // Its warnings are left out, since being stopped raises several.
+        // Its stderr is discarded, because being stopped makes it print several warnings.
         command.arg("bench").args(flags).arg("--results").arg(results.path());
         command.stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { program: Program::start(&mut command)?, results })
     }
 
-    /// Lets it finish, and gives its passes.
+    /// Lets llm-dyno run to its end, and returns the passes in its record.
     pub fn finish(&mut self) -> Result<Vec<Pass>> {
         self.program.run_until(|| false)?;
         let file = self.results.path().read_dir()?.next().context("llm-dyno saved no record")??;
@@ -119,12 +127,15 @@ impl Dyno {
         let [row] = &record.rows[..] else { anyhow::bail!("the flags must give one row") };
 
         let turns = &self.program.turns;
-        let (mut passes, mut samples, mut misplaced) = (Vec::new(), 0, 0);
+        let mut passes = Vec::new();
+        let mut samples = 0;
+        let mut misplaced = 0;
         for stored in &row.passes {
             let mut pass: Option<Pass> = None;
             for sample in stored {
-                // The parent notes the end when the worker reports it. If both were stopped in between,
-                // the note is a whole turn late, and is among those made just as a turn began.
+                // llm-dyno's main process timestamps a sample when its worker reports it. If both
+                // were stopped in between, that timestamp is a whole turn late. A late timestamp
+                // always lies at the start of a turn, so all samples that end there are skipped.
                 let end =
                     record.time_at(sample.at_ns).context("a sample's time is out of range")?;
                 if turns.began_near(end, LATENESS) {
@@ -132,6 +143,7 @@ impl Dyno {
                 }
                 let span = end - Duration::from_nanos(sample.time_ns.0)..end;
                 samples += 1;
+                // A sample cannot really begin or end while the program is stopped.
                 if !turns.ran_near(span.start, LATENESS) || !turns.ran_near(end, LATENESS) {
                     misplaced += 1;
                     continue;
@@ -142,8 +154,11 @@ impl Dyno {
                 pass.tokens += sample.tokens.0;
                 pass.time += time;
             }
-            passes.extend(pass);
+            if let Some(pass) = pass {
+                passes.push(pass);
+            }
         }
+        // A few misplaced samples are timing noise. Many mean that the two clocks disagree.
         ensure!(
             misplaced <= 1 + samples / 5,
             "{misplaced} of {samples} samples begin or end while llm-dyno was stopped, \

@@ -1,4 +1,5 @@
-//! Rates, scatter and wall time beside llama-bench.
+//! Compares whole runs of llm-dyno and llama-bench: their rates, how much the rates vary from run
+//! to run, and their wall time.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,12 +9,14 @@ use anyhow::{Result, ensure};
 use llm_dyno::{Test, stats};
 use serde::Deserialize;
 
-use super::{pair, summary};
+use crate::pairing::{Pair, run_pair, summary};
 
+/// A row of the JSON that both programs print.
 #[derive(Deserialize)]
 struct Row {
     #[serde(flatten)]
     test: Test,
+    /// The average rate, in tokens per second.
     avg_ts: f64,
 }
 
@@ -22,39 +25,39 @@ struct Run {
     rows: Vec<Row>,
 }
 
-fn run(program: &Path, flags: &[String], folder: &[&str]) -> Result<Run> {
+fn run(program: &Path, flags: &[String], more_flags: &[&str]) -> Result<Run> {
     let clock = Instant::now();
-    let output = Command::new(program).args(flags).args(["-o", "json"]).args(folder).output()?;
+    let output =
+        Command::new(program).args(flags).args(["-o", "json"]).args(more_flags).output()?;
     let seconds = clock.elapsed().as_secs_f64();
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(Run { seconds, rows: serde_json::from_slice(&output.stdout)? })
 }
 
-/// The coefficient of variation, in percent.
+/// The standard deviation of the rates, as a percentage of their mean.
 fn scatter(rates: &[f64]) -> f64 {
-    stats::deviation(rates)
-        .zip(stats::mean(rates))
-        .map_or(f64::NAN, |(deviation, mean)| 100.0 * deviation / mean)
+    match (stats::deviation(rates), stats::mean(rates)) {
+        (Some(deviation), Some(mean)) => 100.0 * deviation / mean,
+        _ => f64::NAN,
+    }
 }
 
 pub fn compare(pairs: usize, llama_bench: &Path, flags: &[String]) -> Result<()> {
+    let dyno = Path::new(env!("CARGO_BIN_EXE_llm-dyno"));
     let results = tempfile::tempdir()?;
-    let ours = || {
-        run(
-            env!("CARGO_BIN_EXE_llm-dyno").as_ref(),
-            flags,
-            &["--results", &results.path().to_string_lossy()],
-        )
-    };
-    let runs = (0..pairs)
-        .map(|_| pair(ours, || run(llama_bench, flags, &[])))
-        .collect::<Result<Vec<_>>>()?;
-    for (index, Row { test, .. }) in runs[0].0.rows.iter().enumerate() {
-        ensure!(runs[0].1.rows[index].test == *test, "the rows are in different orders");
-        let (ours, theirs): (Vec<_>, Vec<_>) = runs
-            .iter()
-            .map(|(ours, theirs)| (ours.rows[index].avg_ts, theirs.rows[index].avg_ts))
-            .unzip();
+    let results = results.path().to_string_lossy();
+    let mut runs = Vec::new();
+    for _ in 0..pairs {
+        let run_dyno = || run(dyno, flags, &["--results", &results]);
+        runs.push(run_pair(run_dyno, || run(llama_bench, flags, &[]))?);
+    }
+    let of_each_pair = |figure: &dyn Fn(&Pair<Run>) -> f64| Vec::from_iter(runs.iter().map(figure));
+
+    let first = &runs[0];
+    for (index, Row { test, .. }) in first.ours.rows.iter().enumerate() {
+        ensure!(first.baseline.rows[index].test == *test, "the rows are in different orders");
+        let ours = of_each_pair(&|pair| pair.ours.rows[index].avg_ts);
+        let theirs = of_each_pair(&|pair| pair.baseline.rows[index].avg_ts);
         let ratios = ours.iter().zip(&theirs).map(|(ours, theirs)| ours / theirs).collect();
         println!(
             "{test}: rate {}, scatter {:.1}% beside {:.1}%",
@@ -63,14 +66,9 @@ pub fn compare(pairs: usize, llama_bench: &Path, flags: &[String]) -> Result<()>
             scatter(&theirs)
         );
     }
-    println!("seconds, ours: {}", summary(runs.iter().map(|(ours, _)| ours.seconds).collect()));
-    println!(
-        "seconds, llama-bench: {}",
-        summary(runs.iter().map(|(_, theirs)| theirs.seconds).collect())
-    );
-    println!(
-        "sooner by: {}",
-        summary(runs.iter().map(|(ours, theirs)| theirs.seconds / ours.seconds).collect())
-    );
+    println!("seconds, ours: {}", summary(of_each_pair(&|pair| pair.ours.seconds)));
+    println!("seconds, llama-bench: {}", summary(of_each_pair(&|pair| pair.baseline.seconds)));
+    let speedups = of_each_pair(&|pair| pair.baseline.seconds / pair.ours.seconds);
+    println!("sooner by: {}", summary(speedups));
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! A program that is stopped and continued, with the processes that it has started.
+//! A child process that runs only when told to. It is paused with SIGSTOP and continued with
+//! SIGCONT, together with all the processes that it has started.
 
 use std::ops::Range;
 use std::process::{Child, ChildStderr, Command};
@@ -13,11 +14,12 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, Signal, System};
 pub struct Turns(Vec<Range<Timestamp>>);
 
 impl Turns {
-    /// The part of `span` in which the program ran.
+    /// How long the program ran during `span`.
     pub fn running_time(&self, span: &Range<Timestamp>) -> Duration {
         let mut total = Duration::ZERO;
         for turn in &self.0 {
-            let (start, end) = (turn.start.max(span.start), turn.end.min(span.end));
+            let start = turn.start.max(span.start);
+            let end = turn.end.min(span.end);
             if start < end {
                 total += end.duration_since(start).unsigned_abs();
             }
@@ -30,24 +32,26 @@ impl Turns {
         self.running_time(&(moment - tolerance..moment + tolerance)) > Duration::ZERO
     }
 
-    /// Whether a turn began within `time` of `moment`.
-    pub fn began_near(&self, moment: Timestamp, time: Duration) -> bool {
-        self.0.iter().any(|turn| (turn.start - time..turn.start + time).contains(&moment))
+    /// Whether a turn began within `tolerance` of `moment`.
+    pub fn began_near(&self, moment: Timestamp, tolerance: Duration) -> bool {
+        self.0.iter().any(|turn| (turn.start - tolerance..turn.start + tolerance).contains(&moment))
     }
 }
 
 pub struct Program {
     child: Child,
     command_line: String,
+    /// The system's table of processes, through which signals are sent.
     system: System,
-    /// The program's own process first, and each other one after its parent.
+    /// The program's process and its descendants. Each comes after its parent.
     tree: Vec<Pid>,
+    /// When the current turn began, or `None` while the program is stopped.
     running_since: Option<Timestamp>,
     pub turns: Turns,
 }
 
 impl Program {
-    /// Starts it, and leaves it stopped.
+    /// Starts the program, and stops it at once.
     pub fn start(command: &mut Command) -> Result<Self> {
         let running_since = Some(Timestamp::now());
         let command_line = format!("{command:?}");
@@ -70,14 +74,14 @@ impl Program {
         self.child.stderr.take()
     }
 
-    /// Fails if it has ended with an error.
+    /// Whether the program has exited. An exit with a failure is returned as an error.
     pub fn has_ended(&mut self) -> Result<bool> {
         let Some(status) = self.child.try_wait()? else { return Ok(false) };
         ensure!(status.success(), "{} ended with {status}", self.command_line);
         Ok(true)
     }
 
-    /// Lets it run for one turn.
+    /// Lets the program run for one turn of this length.
     pub fn run_for(&mut self, time: Duration) -> Result<()> {
         if !self.has_ended()? {
             self.resume();
@@ -87,7 +91,7 @@ impl Program {
         Ok(())
     }
 
-    /// Lets it run until `is_ready` says so, or to its end.
+    /// Lets the program run until `is_ready` returns true, or until it exits.
     pub fn run_until(&mut self, is_ready: impl Fn() -> bool) -> Result<()> {
         if is_ready() || self.has_ended()? {
             return Ok(());
@@ -106,8 +110,9 @@ impl Program {
         }
     }
 
-    // A program that wakes can take our CPU at once. So the process that computes, which is the last
-    // of the tree, is continued last and stopped first, and the clock is read just before that.
+    // A process that is continued can take the CPU from us at once, which would delay our reading
+    // of the clock. So the process that computes, which is the last in `tree`, is continued last
+    // and stopped first, and the clock is read just before it is signalled.
     fn resume(&mut self) {
         for &process in &self.tree {
             self.running_since = Some(Timestamp::now());
@@ -117,13 +122,15 @@ impl Program {
 
     fn stop(&mut self) {
         let now = Timestamp::now();
-        self.turns.0.extend(self.running_since.take().map(|start| start..now));
-        // The id of a process that has been waited for may be another's by now.
+        if let Some(start) = self.running_since.take() {
+            self.turns.0.push(start..now);
+        }
+        // If the program has exited, its process id may already belong to another process.
         if !matches!(self.child.try_wait(), Ok(None)) {
             return;
         }
         self.signal_all(Signal::Stop);
-        // It may have started a process during this turn.
+        // The program may have started a new process during this turn, which must be stopped too.
         self.find_descendants();
         self.signal_all(Signal::Stop);
     }
@@ -134,15 +141,19 @@ impl Program {
         }
     }
 
-    /// A worker of llm-dyno has a process group of its own, so signalling a group would miss it.
+    /// Brings `tree` up to date. Signalling the process group would be simpler, but would miss
+    /// llm-dyno's workers, which each have a process group of their own.
     fn find_descendants(&mut self) {
         let parents_only = ProcessRefreshKind::nothing().without_tasks();
         self.system.refresh_processes_specifics(ProcessesToUpdate::All, true, parents_only);
         self.tree.truncate(1);
         let mut next = 0;
         while let Some(&parent) = self.tree.get(next) {
-            let all = self.system.processes().values();
-            self.tree.extend(all.filter(|it| it.parent() == Some(parent)).map(|it| it.pid()));
+            for process in self.system.processes().values() {
+                if process.parent() == Some(parent) {
+                    self.tree.push(process.pid());
+                }
+            }
             next += 1;
         }
     }
