@@ -1,4 +1,5 @@
-//! A record says what llama.cpp really did: with its threads, its weights and its scratch buffer.
+//! Tests that a record says what llama.cpp really did with its threads, its weights and its scratch
+//! buffer, and not only what was asked of it.
 
 use std::process::Command;
 
@@ -10,7 +11,7 @@ use crate::support::{Ran, Sandbox, settings};
 
 const QUICK: &str = "bench -m m.gguf -p 0 -n 2 -r 1 --no-warmup -o json";
 
-/// Runs llm-dyno at the end of a shell's line.
+/// Runs `sh -c "SHELL_LINE llm-dyno WORDS"`, so that the shell can set limits first.
 fn run_after(sandbox: &Sandbox, shell_line: &str, words: &str) -> Ran {
     let dyno = sandbox.command(words);
     let mut shell = Command::new("sh");
@@ -20,13 +21,14 @@ fn run_after(sandbox: &Sandbox, shell_line: &str, words: &str) -> Ran {
     shell.output().unwrap().into()
 }
 
+/// The text of the first row's warning of this kind, if it has one.
 fn evidence(ran: &Ran, kind: &str) -> Option<String> {
     let warnings = ran.column("warnings").remove(0);
     let warning = warnings.as_array().unwrap().iter().find(|warning| warning["kind"] == kind)?;
     Some(warning["evidence"].as_str().unwrap().to_owned())
 }
 
-/// The CPUs of the calling thread.
+/// Lists the CPUs that the calling thread may run on.
 fn own_cpus() -> Vec<usize> {
     let status = procfs::process::Process::new_with_root(
         std::fs::canonicalize("/proc/thread-self").unwrap(),
@@ -35,13 +37,15 @@ fn own_cpus() -> Vec<usize> {
     ranges.into_iter().flat_map(|(first, last)| first as usize..=last as usize).collect()
 }
 
+/// Writes the hex mask for `-C` that holds only this CPU.
 fn mask(cpu: usize) -> String {
     format!("0x{:x}{}", 1 << (cpu % 4), "0".repeat(cpu / 4))
 }
 
 #[test]
 fn a_mask_with_cpus_that_we_cannot_use_is_refused() {
-    let (sandbox, first) = (Sandbox::with_model(), own_cpus()[0]);
+    let sandbox = Sandbox::with_model();
+    let first = own_cpus()[0];
     sandbox
         .run(&format!("{QUICK} -t 2 -C {} --cpu-strict 1", mask(511)))
         .refuses(&["-C", "CPU 511"]);
@@ -100,7 +104,8 @@ fn settings_that_llama_cpp_ignores_are_named() {
 
 #[test]
 fn weights_that_could_not_be_locked_are_not_reported_as_locked() {
-    // Root may lock any amount, unless it gives that right up.
+    // `ulimit -l 0` does not bind root, so as root the command also drops the capability to lock
+    // memory, where `setpriv` works.
     let line = "ulimit -l 0; without='setpriv --bounding-set -ipc_lock'; \
         [ $(id -u) = 0 ] && $without true || without=; exec $without";
     let ran =
@@ -124,7 +129,7 @@ fn a_limit_on_the_address_space_is_named() {
     let ran = run(1_000_000, 4_000_000);
     assert!(ran.code != Some(0) && ran.stderr.contains("ulimit -v"), "{ran:?}");
 
-    // Just under the least that will do, it aborts instead.
+    // Lower the limit until a small run fails. llama.cpp then aborts instead of reporting an error.
     let mut runs = (0..=30).rev().map(|step| run(step * 10_000, 0));
     let ran = runs.find(|ran| ran.code != Some(0)).unwrap();
     assert!(ran.stderr.contains("ulimit -v"), "{ran:?}");
@@ -146,7 +151,8 @@ fn the_scratch_buffer_is_where_llama_bench_usually_has_it() {
 fn a_program_that_links_the_library_keeps_its_own_array_allocator() {
     for program in [std::env::current_exe().unwrap(), env!("CARGO_BIN_EXE_llm-dyno").into()] {
         let symbols = Command::new("nm").arg("--undefined-only").arg(&program).output().unwrap();
-        // That is `operator new[]`. It is undefined where it comes from the C++ library.
+        // `_Znam` is the mangled name of `operator new[]`. It is an undefined symbol as long as it
+        // comes from the C++ library, and not from us.
         assert!(Ran::from(symbols).exits(0).stdout.contains(" _Znam"), "{}", program.display());
     }
 }

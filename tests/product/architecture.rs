@@ -1,4 +1,4 @@
-//! Holds the source to the rules of docs/architecture.md.
+//! Tests that the source follows the rules of docs/architecture.md.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -71,7 +71,8 @@ fn paths(code: &str) -> Vec<Module> {
     found
 }
 
-/// For each module, those whose names it uses. A name that a `mod.rs` passes on counts as that file's.
+/// Maps each module to the modules whose names it uses. Using a name that a `mod.rs` re-exports
+/// counts as importing that `mod.rs`.
 fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
     let sources = sources();
     let mut all = BTreeMap::new();
@@ -112,6 +113,7 @@ fn a_folder_imports_only_from_those_below_it() {
     let table = manual.lines().skip_while(|line| !line.starts_with("| `cli/`"));
     let first_cells = table.map_while(|line| line.split('|').nth(1));
     let layers = Vec::from_iter(first_cells.map(|cell| cell.replace(['`', '/', ','], "")));
+    // A folder's depth is its row in the manual's table.
     let depth = |module: &Module| {
         let folder = module.first().expect("nothing is imported from the crate's root");
         let found = layers.iter().position(|layer| layer.split(' ').any(|name| name == folder));

@@ -1,4 +1,5 @@
-//! Bad input ends in exit 2 and a message with the file and the cause, before any measuring.
+//! Tests that bad input is refused before any measuring, with exit code 2 and a message that names
+//! the file and the cause.
 
 use serde_json::json;
 
@@ -9,9 +10,9 @@ use crate::tiny;
 fn a_file_that_is_no_whole_model_is_named_with_the_cause() {
     let sandbox = Sandbox::with_model();
     let whole = sandbox.read("m.gguf");
-    let mut foreign = whole.clone();
+    let mut unknown_architecture = whole.clone();
     let architecture = whole.windows(5).position(|window| window == b"llama").unwrap();
-    foreign[architecture..][..5].copy_from_slice(b"vicun");
+    unknown_architecture[architecture..][..5].copy_from_slice(b"vicun");
     let pointer = format!(
         "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 5\n",
         "0".repeat(64)
@@ -23,7 +24,7 @@ fn a_file_that_is_no_whole_model_is_named_with_the_cause() {
         (b"\n<!DOCTYPE html><title>401</title>", "HTML"),
         (pointer.as_bytes(), "Git LFS pointer"),
         (b"Entry not found", "neither a GGUF nor"),
-        (&foreign, "vicun"),
+        (&unknown_architecture, "vicun"),
     ];
     for (content, cause) in cases {
         sandbox.write("bad.gguf", content);

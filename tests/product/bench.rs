@@ -1,4 +1,4 @@
-//! `bench` as a user of llama-bench meets it.
+//! Tests of `bench`, as someone who knows llama-bench would use it.
 
 use llm_dyno::record::Record;
 use llm_dyno::units::Sha256;
@@ -41,11 +41,10 @@ fn a_line_from_a_forum_runs_unchanged() {
     assert_eq!(ran.column("fill")[3], "fast");
     let row = &ran.json()[2];
     let expected = json!({ "n_gpu_layers": 99, "gpu_layers": 0, "backends": "CPU", "flash_attn": 1, "use_mmap": false, "type_v": "q8_0", "n_gen": 4 });
-    expected
-        .as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(field, value)| assert_eq!(&row[field], value, "{field}"));
+    for (field, value) in expected.as_object().unwrap() {
+        assert_eq!(&row[field], value, "{field}");
+    }
+    // The times of the two phases of `-pg 8,4` must add up to the time of the whole test.
     let seconds = |tokens: f64, field: &str| tokens / row[field].as_f64().unwrap();
     assert!(
         ((seconds(8.0, "prefill_ts") + seconds(4.0, "decode_ts")) / seconds(12.0, "avg_ts") - 1.0)
@@ -71,7 +70,8 @@ fn each_less_common_setting_gives_a_rate_and_shows_in_its_row() {
         assert!(ran.column("avg_ts").iter().all(|rate| rate.as_f64() > Some(0.0)), "{flags}");
     }
 
-    // llama-bench's rows have no fields for the first two, so they show only in the record.
+    // llama-bench's rows have no fields for `--numa` and `--prio`, so those show only in the
+    // record.
     let flags = "--numa distribute --prio -1 -lm dio -embd 1 --results other";
     sandbox.run(&format!("bench -m m.gguf {QUICK} {flags}")).exits(0);
     let record = Record::read(&sandbox.files("other")[0]).unwrap();
@@ -171,6 +171,8 @@ fn candle_runs_or_refuses_by_name_but_never_just_fails() {
         let ran = sandbox.run(&format!("bench -m {models} -e candle -p 8 -n 2 -pg 4,16 -d 0,17,100 -ub 16 -np 1,2 -r 2 -t 1 -o json"));
         for row in ran.json().as_array().unwrap() {
             let is_past_window = family == "gemma3" && row["n_depth"] == 100;
+            // A plain row must run. Any other row may be refused, but only with a message from our
+            // own check, which starts with "candle".
             let is_plain = row["n_parallel"] == 1
                 && (row["n_depth"] == 0 || row["n_prompt"] == 0)
                 && !is_past_window;
@@ -307,7 +309,8 @@ fn sql_is_appended_to_the_table_of_any_llama_bench_and_leaves_it_as_it_was() {
         Ran::from(command.output().expect("sqlite3 is installed")).exits(0).stdout
     };
 
-    // Each of these tables lacks most of our columns, and has one that we lack.
+    // These are the tables of an old and a new llama-bench. Each lacks most of our columns, and has
+    // the column `mine`, which we lack.
     for (database, column, ours) in [("old.db", "use_mmap", "1"), ("new.db", "load_mode", "auto")] {
         sqlite(
             database,

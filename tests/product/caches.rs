@@ -1,4 +1,5 @@
-//! Rewinding and fast fill on every kind of llama.cpp cache, and the sizes of candle's caches.
+//! Tests of rewinding and fast fill on every kind of llama.cpp cache, and of the sizes of candle's
+//! caches.
 
 use llm_dyno::record::{CacheType, Switch};
 use llm_dyno::units::Tokens;
@@ -7,12 +8,14 @@ use llm_dyno::{EngineKind, Settings};
 use crate::support::{Sandbox, distance, logits, settings, tokens};
 use crate::tiny::{self, CANDLE_FAMILIES, WINDOW};
 
-/// Plain, sliding-window, hybrid, and hybrid with spatial positions.
+/// These cover each kind of cache: plain (llama), sliding-window (gemma3 and gpt_oss), hybrid with
+/// a recurrent state (nemotron_h), and hybrid with multi-dimensional rope positions (qwen3_5).
 const FAMILIES: [&str; 5] = ["llama", "gemma3", "gpt_oss", "nemotron_h", "qwen3_5"];
 
 /// Calls `check` with a sandbox that holds `m.gguf`, for each family and layout of the cache.
 fn for_every_cache(check: impl Fn(&Sandbox, &Settings, &str)) {
-    // A small batch keeps a window's ring at 256 cells, so that it wraps.
+    // A sliding window's cache is a ring buffer. A small batch keeps it at 256 cells, so that the
+    // tests make it wrap around.
     let base = Settings { n_ubatch: Tokens(64), ..settings(EngineKind::Llama) };
     let layouts = [
         ("flash attention", Settings { flash_attn: Switch::On, ..base.clone() }),
@@ -30,27 +33,29 @@ fn for_every_cache(check: impl Fn(&Sandbox, &Settings, &str)) {
     for family in FAMILIES {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "F32", "m.gguf");
-        layouts.iter().for_each(|(layout, settings)| {
-            check(&sandbox, settings, &format!("{family}, {layout}"))
-        });
+        for (layout, settings) in &layouts {
+            check(&sandbox, settings, &format!("{family}, {layout}"));
+        }
     }
 }
 
 #[test]
 fn logits_after_a_rewind_are_those_of_a_fresh_fill() {
     for_every_cache(|sandbox, settings, kind| {
-        let each = |tokens: &[u32]| tokens.repeat(settings.n_parallel as usize);
+        let in_each_sequence = |tokens: &[u32]| tokens.repeat(settings.n_parallel as usize);
         for depth in [30, 700] {
             let mut engine = sandbox.engine("m.gguf", settings, 1400);
-            engine.feed(&each(&tokens(depth))).unwrap();
+            engine.feed(&in_each_sequence(&tokens(depth))).unwrap();
             engine.mark().unwrap();
-            let fresh = logits(engine.as_mut(), &each(&[11]));
-            // Enough to overwrite a whole ring.
-            let moved_on = logits(engine.as_mut(), &each(&[vec![99; 600], vec![11]].concat()));
+            let fresh = logits(engine.as_mut(), &in_each_sequence(&[11]));
+            // These 600 tokens overwrite the whole ring buffer.
+            let moved_on =
+                logits(engine.as_mut(), &in_each_sequence(&[vec![99; 600], vec![11]].concat()));
             engine.rewind().unwrap();
             assert_eq!(engine.position().unwrap(), Tokens(depth), "{kind}");
-            let gap = distance(&logits(engine.as_mut(), &each(&[11])), &fresh);
-            // A ring that has wrapped comes back rotated, which changes the order of a sum.
+            let gap = distance(&logits(engine.as_mut(), &in_each_sequence(&[11])), &fresh);
+            // A ring buffer that has wrapped around is restored with its cells rotated. Attention
+            // then sums in another order, and rounds differently.
             let is_rotated =
                 depth > 256 && (kind.starts_with("gemma3") || kind.starts_with("gpt_oss"));
             assert!(gap <= if is_rotated { 1e-3 } else { 0.0 }, "{kind} at {depth}: {gap}");
@@ -62,33 +67,39 @@ fn logits_after_a_rewind_are_those_of_a_fresh_fill() {
 #[test]
 fn a_fast_fill_keeps_its_computed_tokens_and_reaches_any_depth() {
     for_every_cache(|sandbox, settings, kind| {
-        let each = |tokens: &[u32]| tokens.repeat(settings.n_parallel as usize);
+        let in_each_sequence = |tokens: &[u32]| tokens.repeat(settings.n_parallel as usize);
         let mut engine = sandbox.engine("m.gguf", settings, 5100);
-        engine.feed(&each(&tokens(64))).unwrap();
-        let computed = logits(engine.as_mut(), &each(&[11]));
+        engine.feed(&in_each_sequence(&tokens(64))).unwrap();
+        let computed = logits(engine.as_mut(), &in_each_sequence(&[11]));
         engine.fill_fast(&tokens(64), Tokens(64)).unwrap();
-        let gap = distance(&logits(engine.as_mut(), &each(&[11])), &computed);
+        let gap = distance(&logits(engine.as_mut(), &in_each_sequence(&[11])), &computed);
         assert!(gap < 5e-3, "{kind}: {gap}");
 
         engine.fill_fast(&tokens(64), Tokens(5000)).unwrap();
         engine.mark().unwrap();
-        let deep = logits(engine.as_mut(), &each(&tokens(70)));
+        let deep = logits(engine.as_mut(), &in_each_sequence(&tokens(70)));
         assert_eq!(engine.position().unwrap(), Tokens(5070), "{kind}");
         engine.rewind().unwrap();
-        assert!(distance(&logits(engine.as_mut(), &each(&tokens(70))), &deep) == 0.0, "{kind}");
+        assert!(
+            distance(&logits(engine.as_mut(), &in_each_sequence(&tokens(70))), &deep) == 0.0,
+            "{kind}"
+        );
     });
 }
 
-/// What candle's cache of a tiny model holds after a prompt and some steps, worked out by hand.
+/// The size of candle's cache for a tiny model after a prompt and some decode steps, worked out by
+/// hand.
 fn candle_cache_bytes(family: &str, model: &str, prompt: u32, steps: u32) -> u32 {
-    // Two layers, with K and V of two heads of 32 values in f32.
+    // A token takes two layers of K and V, each with two heads of 32 values in f32.
     let token = 2 * 2 * 2 * 32 * 4;
     let trained = 2048;
     match (family, model) {
-        // One KV head. One layer allocates the trained context ahead, and the other its window.
+        // Gemma 3 has one KV head. One layer allocates the whole trained context in advance, and
+        // the other its whole window.
         ("gemma3", _) => (trained + WINDOW) * token / 4,
         ("phi3", "m.gguf") => trained * token,
-        // Its heads have 64 values. The prompt is held a second time, in the steps' own cache.
+        // Qwen3's heads have 64 values. As a GGUF it keeps one cache for the prompt, and a second
+        // one with 4096 positions for the decode steps.
         ("qwen3", "m.gguf") => (prompt + 4096) * 2 * token,
         ("qwen3", _) => (prompt + steps) * 2 * token,
         _ => (prompt + steps) * token,
@@ -125,6 +136,12 @@ fn candle_reports_the_size_of_each_cache_at_every_depth() {
     }
 }
 
+#[derive(Debug, PartialEq)]
+struct Sizes {
+    weights: u64,
+    cache: u64,
+}
+
 #[test]
 fn a_cache_that_has_grown_changes_neither_the_weights_nor_a_shallower_row() {
     let sandbox = Sandbox::new();
@@ -134,9 +151,11 @@ fn a_cache_that_has_grown_changes_neither_the_weights_nor_a_shallower_row() {
     let [before, deep, after] = [8, 4100, 8].map(|length| {
         engine.feed(&tokens(length)).unwrap();
         let device = engine.memory().unwrap().unwrap().devices.remove(0);
-        (device.weights_bytes.unwrap().0, device.kv_bytes.unwrap().0)
+        Sizes { weights: device.weights_bytes.unwrap().0, cache: device.kv_bytes.unwrap().0 }
     });
+    // A token has two layers of K and V, each with 32 values in f32. The cache for decode steps has
+    // doubled from 4096 positions, and the prompt's own cache is held beside it.
     let token = 2 * 2 * 32 * 4;
-    assert_eq!(deep, (before.0, (4100 + 8192) * token));
+    assert_eq!(deep, Sizes { weights: before.weights, cache: (4100 + 8192) * token });
     assert_eq!(after, before);
 }

@@ -1,4 +1,5 @@
-//! `compare` and `tune`. Verdicts are asserted only on the fake engine, whose pauses are far apart.
+//! Tests of `compare` and `tune`. A verdict is asserted only where the rates are so far apart that
+//! a busy machine cannot change it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -18,7 +19,8 @@ use crate::tiny::{config, merged};
 
 const QUICK: &str = "-t 1 -p 0 -n 8 -r 2 -o json";
 
-/// A step takes 10 ms for each thread, and four threads fail.
+/// Loads a fake engine whose step takes 10 ms times the thread count, so more threads are slower.
+/// With four threads it fails to open.
 struct Slow;
 
 impl Loader for Slow {
@@ -46,14 +48,17 @@ fn slow_cases(sandbox: &Sandbox, threads: &[u32]) -> (Vec<Case>, Runner) {
     (threads.iter().map(case).collect(), Runner { placement, ..Runner::default() })
 }
 
-/// The ratio must lie among those of the two rows' single turns. On the fake engine, `fast` pauses
-/// for at most an eighth as long as `slow`, so even a busy machine leaves it far ahead.
+/// Asserts that the ratio lies within the range of the ratios of single turns, and is above 2.
+/// `fast` pauses for at most an eighth as long as `slow`, so it stays far ahead even on a busy
+/// machine.
 #[track_caller]
 fn assert_is_ratio_of_rounds(ratio: Ratio, fast: &Row, slow: &Row) {
-    let (mut lowest, mut highest) = (f64::MAX, f64::MIN);
+    let mut lowest = f64::MAX;
+    let mut highest = f64::MIN;
     for (fast_turn, slow_turn) in fast.passes.concat().iter().zip(slow.passes.concat()) {
         let of_turn = slow_turn.time_ns.seconds() / fast_turn.time_ns.seconds();
-        (lowest, highest) = (lowest.min(of_turn), highest.max(of_turn));
+        lowest = lowest.min(of_turn);
+        highest = highest.max(of_turn);
     }
     assert!((lowest..=highest).contains(&ratio.value), "{ratio:?} of {lowest} to {highest}");
     assert!(ratio.value > 2.0, "{ratio:?}");
@@ -72,7 +77,7 @@ fn the_ratio_is_the_variants_rate_over_the_first_and_a_failure_has_none() {
 
     // Both sides timed the same tokens, in turns.
     let [first, second] = [0, 1].map(|row| record.rows[row].passes.concat());
-    assert!(first.iter().map(|it| it.tokens).eq(second.iter().map(|it| it.tokens)));
+    assert!(first.iter().map(|sample| sample.tokens).eq(second.iter().map(|sample| sample.tokens)));
     assert!(first[1].at_ns > second[0].at_ns && second[1].at_ns > first[0].at_ns);
 }
 
@@ -100,12 +105,12 @@ fn tune_picks_a_grid_around_the_flags_that_are_given() {
     let tuned =
         sandbox.run("tune -m m.gguf -t 1 -ctk q8_0 -p 256 -n 4 --budget 0 -o json").exits(0).json();
     let candidates = tuned["candidates"].as_array().unwrap();
-    assert!(candidates.iter().all(|it| it["n_threads"] == 1 && it["type_k"] == "q8_0"));
+    assert!(candidates.iter().all(|row| row["n_threads"] == 1 && row["type_k"] == "q8_0"));
     assert!(
-        candidates.iter().any(|it| it["n_ubatch"] == 128)
-            && candidates.iter().any(|it| it["flash_attn"] == 0)
+        candidates.iter().any(|row| row["n_ubatch"] == 128)
+            && candidates.iter().any(|row| row["flash_attn"] == 0)
     );
-    assert_eq!(candidates.iter().filter(|it| it["standing"] == "best").count(), 2);
+    assert_eq!(candidates.iter().filter(|row| row["standing"] == "best").count(), 2);
     assert!(tuned["best"]["avg_ts"].is_f64() && tuned["best"]["n_gen"] == 4);
     let flags = tuned["tests"][0]["llama_cpp_flags"].as_str().unwrap();
     assert!(flags.starts_with("-tb 1 -b 2048 -ub ") && flags.ends_with("-ctk q8_0"), "{flags}");
@@ -120,10 +125,11 @@ fn another_binary_takes_turns_unless_its_protocol_differs() {
     let with =
         |program: &str| sandbox.run(&format!("compare -m m.gguf {QUICK} --with-binary {program}"));
     let ran = with(&format!("{} -fa 0,1", env!("CARGO_BIN_EXE_llm-dyno"))).exits(0);
-    let sides = |side| Vec::from_iter(ran.column(side).iter().map(|it| it["flash_attn"].clone()));
+    let sides = |side| Vec::from_iter(ran.column(side).iter().map(|row| row["flash_attn"].clone()));
     assert!(sides("a") == [0, 1] && sides("b") == [0, 1]);
     assert!(ran.json()[0]["ratio_ci_low"].is_f64() && ran.stderr.contains("the other binary"));
 
+    // This script passes for an older build, by changing the protocol number in the first message.
     let older =
         r#"read -r hello; { echo "$hello" | sed 's/"protocol":[0-9]*/"protocol":0/'; cat; } | "#;
     sandbox.write("old", format!("#!/bin/sh\n{older}{} worker\n", env!("CARGO_BIN_EXE_llm-dyno")));
@@ -145,9 +151,9 @@ fn without_a_number_of_rounds_it_stops_at_the_first_narrow_verdict() {
     let rounds = record.rows[1].passes.len();
     assert!(rules.stops_early && ran.column("rounds") == [rounds]);
     for earlier in 1..rounds {
-        let cut = |row: &Row| Row { passes: row.passes[..earlier].to_vec(), ..row.clone() };
+        let truncated = |row: &Row| Row { passes: row.passes[..earlier].to_vec(), ..row.clone() };
         let rules = Rules { last_round: None, ..rules };
-        let ratio = rules.ratio(&cut(&record.rows[1]), &cut(&record.rows[0])).unwrap();
+        let ratio = rules.ratio(&truncated(&record.rows[1]), &truncated(&record.rows[0])).unwrap();
         let is_narrow = ratio.interval.is_some_and(|(low, high)| high / low <= 1.1);
         let has_verdict = ratio.verdict(rules.margin) != Verdict::Inconclusive;
         assert!(!(is_narrow && has_verdict), "it went on after round {earlier} of {rounds}");
@@ -169,12 +175,12 @@ fn a_spent_budget_still_allows_five_rounds() {
     }
 }
 
-/// A stand-in for another build, whose every turn reports a hundred times its real time.
 #[cfg(unix)]
 #[test]
 fn a_gate_against_an_old_binary_fails_only_if_this_one_is_slower() {
     use std::os::unix::fs::PermissionsExt;
     let sandbox = Sandbox::with_model();
+    // This script passes for a slower build: it appends 00 to each time that the worker reports.
     let slowed = r#"while read -r line; do printf '%s\n' "$line" | sed 's/\(\["decode",[0-9]*,[0-9]*\)/\100/'; done"#;
     let binary = env!("CARGO_BIN_EXE_llm-dyno");
     sandbox.write("slow", format!("#!/bin/sh\n{binary} worker | {slowed}\n"));
@@ -211,7 +217,8 @@ fn quality_gives_both_engines_the_bos_token() {
             perplexities.push(found["perplexity"].as_f64().unwrap());
         }
     }
-    // The token does change the predictions.
+    // The BOS token changes the predictions, so the engines could not have agreed by both ignoring
+    // it.
     assert!((perplexities[0] / perplexities[2] - 1.0).abs() > 1e-3, "{perplexities:?}");
 }
 
@@ -233,7 +240,7 @@ fn quality_is_perfect_against_itself_and_needs_one_vocabulary() {
     );
     let divergence = |found: &Value| found["kl_divergence"].as_f64().unwrap();
     assert!(divergence(&found[1]) > 1e-4);
-    // candle is fed a token at a time, and must score the same positions.
+    // candle is fed one token at a time, and must still score the same positions as llama.cpp.
     assert!(divergence(&compare("-m m.gguf -e llama,candle").exits(0).json()[0]) < 1e-5);
 
     sandbox.synth_from(&merged(config("mistral"), json!({ "vocab_size": 640 })), "F32", "v.gguf");

@@ -1,4 +1,4 @@
-//! Both engines compute the same from a checkpoint and from our GGUF of it.
+//! Tests that candle on a safetensors checkpoint and llama.cpp on our GGUF of it compute the same.
 
 use candle_core::Device;
 use llm_dyno::internals::{Engine, loader};
@@ -12,7 +12,8 @@ use crate::tiny::{self, CANDLE_FAMILIES};
 
 const VARIED_TEXT: &str = "Hello,  world! It's 12345.67 °C\n\n\tdef f(x): return x**2  # naïve café 東京 🙂\r\n<|im_start|>I'LL go...   ";
 
-/// llama.cpp without its roundings to f16.
+/// Settings with which llama.cpp rounds nothing to f16, so that it can be compared closely with
+/// candle.
 pub fn exact() -> Settings {
     Settings {
         flash_attn: Switch::Off,
@@ -37,7 +38,9 @@ fn assert_engines_agree(config: &Value) {
 
 #[test]
 fn logits_agree_for_every_family() {
-    CANDLE_FAMILIES.iter().for_each(|family| assert_engines_agree(&tiny::config(family)));
+    for family in CANDLE_FAMILIES {
+        assert_engines_agree(&tiny::config(family));
+    }
 }
 
 #[test]
@@ -91,7 +94,9 @@ fn shards_convert_to_the_same_bytes_and_the_template_comes_along() {
     let tensors = Vec::from_iter(candle_core::safetensors::load(&single, &Device::Cpu).unwrap());
     for (half, number) in tensors.chunks(tensors.len().div_ceil(2)).zip(1..) {
         let shard = format!("model-0000{number}-of-00002.safetensors");
-        half.iter().for_each(|(name, _)| index[name] = json!(shard));
+        for (name, _) in half {
+            index[name] = json!(shard);
+        }
         candle_core::safetensors::save(
             &half.iter().cloned().collect(),
             single.with_file_name(shard),
@@ -127,13 +132,12 @@ fn a_sentencepiece_tokenizer_splits_alike_on_both_engines() {
         ["▁", "H"],
         ["l", "d"],
     ];
-    let pieces = ["<unk>", "<s>", "</s>"]
-        .map(String::from)
-        .into_iter()
-        .chain((0..256).map(|byte| format!("<0x{byte:02X}>")));
-    let pieces =
-        pieces.chain(merges.map(|pair| pair.concat())).chain("▁Helowrd".chars().map(String::from));
-    let vocabulary: serde_json::Map<_, _> = pieces.zip((0..).map(|id: u32| json!(id))).collect();
+    let mut pieces = Vec::from(["<unk>", "<s>", "</s>"].map(String::from));
+    pieces.extend((0..256).map(|byte| format!("<0x{byte:02X}>")));
+    pieces.extend(merges.map(|pair| pair.concat()));
+    pieces.extend("▁Helowrd".chars().map(String::from));
+    let vocabulary: serde_json::Map<_, _> =
+        pieces.into_iter().zip((0..).map(|id: u32| json!(id))).collect();
     let normalizers = json!([{ "type": "Prepend", "prepend": "▁" }, { "type": "Replace", "pattern": { "String": " " }, "content": "▁" }]);
     let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": true, "unk_token": "<unk>" });
     sandbox.write(

@@ -1,4 +1,5 @@
-//! Records with chosen rates, made from a real one, so that no test depends on a clock.
+//! Makes records with chosen rates by editing a real one, so that a test's result does not depend
+//! on how fast the machine is.
 
 use serde_json::{Value, json};
 
@@ -7,7 +8,7 @@ use crate::support::Sandbox;
 
 pub struct Crafted {
     pub sandbox: Sandbox,
-    /// Of one row of `tg8`.
+    /// A real record with a single row of `tg8`.
     template: Value,
 }
 
@@ -18,7 +19,8 @@ impl Crafted {
         Self { template: serde_json::from_slice(&sandbox.read(&path)).unwrap(), sandbox }
     }
 
-    /// A row with a pass, or a round, at each of these rates. Its threads tell it from others.
+    /// Makes a row with one pass at each of these rates. In a comparison, each pass is a round. The
+    /// thread count serves only to tell rows apart.
     pub fn row(&self, threads: u32, status: &str, rates: &[f64]) -> Value {
         let pass = |rate: &f64| json!([{ "phase": "decode", "tokens": 8, "time_ns": (8e9 / rate).round() as u64, "at_ns": 1 }]);
         let mut row = self.template["rows"][0].clone();
@@ -29,7 +31,7 @@ impl Crafted {
         row
     }
 
-    /// Writes a record of `command` with these keys.
+    /// Writes the template as a record of `command`, with these top-level keys replaced.
     pub fn write(&self, name: &str, command: &str, keys: Value) {
         let mut record = crate::tiny::merged(self.template.clone(), keys);
         record["command"] = json!([command]);
@@ -46,19 +48,20 @@ impl Crafted {
     }
 }
 
-/// The HTML report of one file, without its scripts, whose numbers and words are not ours.
+/// The HTML report of one file, without its scripts. They hold a charting library, whose text could
+/// match what a test looks for.
 pub fn page(sandbox: &Sandbox, name: &str) -> String {
     sandbox.run(&format!("report {name} --force")).exits(0);
     let page = String::from_utf8(sandbox.read("report.html")).unwrap();
     page[..page.find("<script>").unwrap()].to_owned()
 }
 
-/// Those of a race with a fixed number of rounds.
+/// The stored rules of a comparison with a fixed number of rounds.
 pub fn rules() -> Value {
     json!({ "risk": 0.01, "margin": 0.02, "stops_early": false, "last_round": null, "is_interleaved": true })
 }
 
-/// The first of `count` rows is the baseline.
+/// The stored description of a comparison of `count` rows, of which the first is the baseline.
 pub fn comparison(count: usize) -> Value {
     let variant =
         |row: usize| json!({ "rows": [row], "baseline": (row > 0).then_some(0), "quality": null });

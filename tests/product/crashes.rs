@@ -1,4 +1,4 @@
-//! A worker that dies at a chosen call, while other rigs share it.
+//! Tests of a worker that dies during one rig's call, while it holds other rigs too.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -10,8 +10,8 @@ use llm_dyno::{EngineKind, Settings, Test};
 
 use crate::support::{Sandbox, settings};
 
-/// Runs workers behind a script that ends them at a call whose JSON starts with `call`. The first
-/// `spared` such calls, counted over all workers, go through.
+/// Makes a runner whose workers sit behind a script that cuts them off at any call whose JSON
+/// starts with `call`. The first `spared` such calls, counted over all workers, are let through.
 fn runner_that_crashes(sandbox: &Sandbox, call: &str, spared: u32) -> Runner {
     let (count, binary) = (sandbox.path("count"), env!("CARGO_BIN_EXE_llm-dyno"));
     let count = count.display();
@@ -25,7 +25,8 @@ done | DYNO_CACHE={cache} {binary} worker
         cache = sandbox.path("cache").display()
     );
     sandbox.write("script", script);
-    // A file that this process has had open for writing may be busy when a child tries to run it.
+    // Linux refuses to run a file that is open for writing, and a process that another test forks
+    // just now could inherit our handle. So `cp` writes the copy that is run.
     let program = sandbox.path("crashing");
     std::process::Command::new("cp").arg(sandbox.path("script")).arg(&program).status().unwrap();
     std::fs::set_permissions(&program, PermissionsExt::from_mode(0o755)).unwrap();
@@ -36,7 +37,8 @@ fn case(sandbox: &Sandbox, settings: Settings) -> Case {
     Case { model: sandbox.model("m.gguf"), settings }
 }
 
-/// One warm-up and two measured runs, with speculation as rig 0 and plain decoding as rig 1.
+/// Makes one warm-up run and two measured runs, with speculation as rig 0 and plain decoding as rig
+/// 1.
 fn run_two_modes(sandbox: &Sandbox, runner: &Runner) -> Record {
     let request = Request { max_tokens: Tokens(16), ..Request::new("Hello") };
     let workload = Workload { name: "test".into(), request, acceptance: Default::default() };
@@ -48,6 +50,7 @@ fn run_two_modes(sandbox: &Sandbox, runner: &Runner) -> Record {
     study.run(&[case(sandbox, settings(EngineKind::Llama))], runner, &[], &mut |_| Ok(())).unwrap()
 }
 
+/// Whether each run of a series succeeded. The series 0 is speculation, and 1 is plain decoding.
 fn outcomes(record: &Record, series: usize) -> Vec<bool> {
     record.series[series].runs.iter().map(|run| record.rows[run.row].status == Status::Ok).collect()
 }
@@ -55,7 +58,7 @@ fn outcomes(record: &Record, series: usize) -> Vec<bool> {
 #[test]
 fn a_crash_in_one_mode_of_run_costs_that_mode_alone() {
     let sandbox = Sandbox::with_model();
-    // Both modes have had their prompt before either goes on to generate.
+    // `Advance` generates tokens. By its first call, both modes have processed their prompt.
     let record =
         run_two_modes(&sandbox, &runner_that_crashes(&sandbox, r#"{"Advance":{"rig":0"#, 0));
     assert_eq!((outcomes(&record, 0), outcomes(&record, 1)), (vec![false; 3], vec![true; 3]));
@@ -76,7 +79,8 @@ fn a_mode_that_crashes_while_it_loads_costs_that_mode_alone() {
 #[test]
 fn run_warms_an_engine_up_again_after_a_crash() {
     let sandbox = Sandbox::with_model();
-    // Rig 0 passes its warm-up. In the first measured run it ends the worker before either mode generates.
+    // Rig 0 gets through its warm-up. In the first measured run it crashes the worker, before
+    // either mode has generated anything.
     let record = run_two_modes(&sandbox, &runner_that_crashes(&sandbox, r#"{"Reset":{"rig":0"#, 1));
     assert_eq!(outcomes(&record, 1), [true; 3]);
     let first_measured = &record.rows[record.series[1].runs[1].row];

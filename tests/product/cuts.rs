@@ -1,4 +1,5 @@
-//! A model that `synth --layers` cut says so everywhere, and never stands for the real one.
+//! Tests that a model which `synth --layers` cut down to fewer layers says so in every output, and
+//! is never taken for the full model.
 
 use serde_json::{Value, json};
 
@@ -16,7 +17,7 @@ fn with_config() -> Sandbox {
     sandbox
 }
 
-/// The name of a model in the table of `memory`.
+/// The name under which the table of `memory` shows a model.
 fn label(sandbox: &Sandbox, model: &str) -> String {
     let table = sandbox.run(&format!("memory -m {model} -c 16 -t 1")).exits(0).stdout;
     table.lines().last().unwrap().split('|').nth(1).unwrap().trim().to_owned()
@@ -27,7 +28,7 @@ fn every_output_names_the_cut() {
     let sandbox = with_config();
     let made = sandbox.run("synth config.json --layers 2 --quant Q8_0 --out m.gguf").exits(0);
     assert!(made.stdout.contains(CUT) && made.stderr.contains("not the real model's"), "{made:?}");
-    // The file knows it by itself.
+    // The cut is recorded in the GGUF itself, so it must be known without the manifest.
     std::fs::remove_file(sandbox.path("m.gguf.manifest.json")).unwrap();
 
     let bench = format!("bench {QUICK} -r 1");
@@ -113,7 +114,7 @@ fn a_cut_that_only_its_manifest_tells_of_is_marked_too() {
 
     std::fs::remove_file(sandbox.path("config.json")).unwrap();
     assert!(label(&sandbox, "old.gguf").contains("2 of an unknown number of layers"));
-    // A manifest speaks only for the bytes that it lists.
+    // The manifest no longer applies once the file has other contents.
     std::fs::copy(sandbox.path("made/q8.gguf"), sandbox.path("old.gguf")).unwrap();
     assert_eq!(label(&sandbox, "old.gguf"), "old.gguf (synthetic)");
 }

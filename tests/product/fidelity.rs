@@ -1,4 +1,5 @@
-//! An engine computes the model that its files describe, or refuses it and names the cause.
+//! Tests that an engine either computes the model that its files describe, or refuses it and names
+//! the cause.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -16,7 +17,8 @@ use crate::tiny::{self, WINDOW};
 const BENCH: &str = "-p 4 -n 0 -r 1 -t 1";
 const GGUF_FAMILIES: [&str; 4] = ["llama", "qwen2", "qwen3", "phi3"];
 
-/// Copies `plain.gguf` to `m.gguf`, with these keys set and these vectors added.
+/// Copies `plain.gguf` to `m.gguf`, with these metadata keys set and these one-dimensional tensors
+/// added.
 pub fn edit_gguf(sandbox: &Sandbox, keys: &[(&str, Key)], vectors: &[(&str, Vec<f32>)]) {
     let mut file = File::open(sandbox.path("plain.gguf")).unwrap();
     let content = Content::read(&mut file).unwrap();
@@ -39,14 +41,15 @@ fn text(text: &str) -> Key {
     Key::String(text.into())
 }
 
-/// After a prompt of `length` tokens, and after each of two steps.
+/// Returns the logits after a prompt of `length` tokens, followed by those after each of two decode
+/// steps.
 fn logits_of(sandbox: &Sandbox, model: &str, kind: EngineKind, length: u32) -> Vec<f32> {
     let settings = if kind == EngineKind::Llama { exact() } else { settings(kind) };
     let mut engine = sandbox.engine(model, &settings, length + 2);
     [&tokens(length)[..], &[5], &[300]].map(|fed| logits(engine.as_mut(), fed)).concat()
 }
 
-/// Between candle on `model` and llama.cpp on `m.gguf`.
+/// The largest difference between the logits of candle on `model` and of llama.cpp on `m.gguf`.
 fn gap_between_engines(sandbox: &Sandbox, model: &str, length: u32) -> f32 {
     let candle = logits_of(sandbox, model, EngineKind::Candle, length);
     distance(&candle, &logits_of(sandbox, "m.gguf", EngineKind::Llama, length))
@@ -138,7 +141,7 @@ fn candle_refuses_each_key_and_tensor_of_a_gguf_that_it_would_ignore() {
         let refuses = |name: &str| {
             sandbox.run(&format!("bench -m m.gguf -e candle {BENCH}")).refuses(&["candle", name]);
         };
-        let own = |key: &str| format!("{family}.{key}");
+        let full_key = |key: &str| format!("{family}.{key}");
 
         let mut keys = vec![
             ("rope.scaling.attn_factor", Key::F32(1.2)),
@@ -156,10 +159,10 @@ fn candle_refuses_each_key_and_tensor_of_a_gguf_that_it_would_ignore() {
             keys.push(("rope.freq_base", Key::F32(250_000.0)));
         }
         for (key, value) in keys {
-            edit_gguf(&sandbox, &[(&own(key), value)], &[]);
-            refuses(&own(key));
+            edit_gguf(&sandbox, &[(&full_key(key), value)], &[]);
+            refuses(&full_key(key));
         }
-        let (kind, factor) = (own("rope.scaling.type"), own("rope.scaling.factor"));
+        let (kind, factor) = (full_key("rope.scaling.type"), full_key("rope.scaling.factor"));
         edit_gguf(&sandbox, &[(&kind, text("yarn")), (&factor, Key::F32(4.0))], &[]);
         refuses("yarn");
 

@@ -1,4 +1,5 @@
-//! Damage to each kind of file that users give us, through all that is done with one that is read.
+//! Fuzzes each kind of file that users give to llm-dyno. A mutated file that can still be read is
+//! also put through everything else that is done with such a file.
 
 use llm_dyno::Progress;
 use llm_dyno::internals::{Document, Export, RunConfig, compare_saved, page, read_suite};
@@ -23,11 +24,12 @@ fn printed(sandbox: &Sandbox, format: &str) -> String {
     sandbox.run(&format!("{SWEEP} -o {format}")).exits(0).stdout
 }
 
-/// `is_meant` keeps the seeds of other readers out.
+/// Fuzzes the readers of result files. `is_intended_format` tells whether an input is in the format
+/// under test, so that seeds in other formats are not used.
 fn results_survive(
     sandbox: &Sandbox,
     seeds: &[impl AsRef<[u8]>],
-    is_meant: fn(&str, &Document) -> bool,
+    is_intended_format: fn(&str, &Document) -> bool,
 ) {
     let path = sandbox.path("f");
     survives(&path, seeds, || {
@@ -38,10 +40,12 @@ fn results_survive(
         for target in [Target::Registry, Target::BenchmarkResult, Target::ThreadArm] {
             let origin = Some(Origin { repository: "a/b".into(), revision: "0".repeat(40) });
             let mut export = Export { origin, ..Export::default() };
-            drop(all[0].record.as_ref().map(|record| export.add(record, &path, target)));
+            if let Some(record) = &all[0].record {
+                drop(export.add(record, &path, target));
+            }
         }
         let text = std::fs::read_to_string(&path).unwrap_or_default();
-        !all[0].entries.is_empty() && is_meant(text.trim_start(), &all[0])
+        !all[0].entries.is_empty() && is_intended_format(text.trim_start(), &all[0])
     });
 }
 
@@ -58,7 +62,9 @@ fn records() {
     ] {
         sandbox.run(command).exits(0);
     }
-    results_survive(&sandbox, &read_all(&sandbox, "results"), |_, it| it.record.is_some());
+    results_survive(&sandbox, &read_all(&sandbox, "results"), |_, document| {
+        document.record.is_some()
+    });
 }
 
 #[test]
@@ -79,8 +85,8 @@ fn json_results() {
         result.to_string(),
     ];
     seeds.extend(texts.map(Vec::from));
-    results_survive(&sandbox, &seeds, |text, it| {
-        text.starts_with(['[', '{']) && it.record.is_none()
+    results_survive(&sandbox, &seeds, |text, document| {
+        text.starts_with(['[', '{']) && document.record.is_none()
     });
 }
 
@@ -110,16 +116,17 @@ fn registry_pages() {
     });
 }
 
-fn manifests_survive(sandbox: &Sandbox, seeds: &[String], is_meant: fn(&[u8]) -> bool) {
+fn manifests_survive(sandbox: &Sandbox, seeds: &[String], is_intended_format: fn(&[u8]) -> bool) {
     let path = sandbox.path("f.sha256");
     survives(&path, seeds, || {
         let Ok(mut listing) = Listing::read(&path) else { return false };
-        // Damage may name any file on this machine.
+        // A mutated path could name any file on this machine, so only those in the sandbox are
+        // read.
         listing.files.retain(|file| {
-            file.path.canonicalize().is_ok_and(|it| it.starts_with(sandbox.path("")))
+            file.path.canonicalize().is_ok_and(|real| real.starts_with(sandbox.path("")))
         });
         drop(manifest::verify(&listing.files[..listing.files.len().min(1)], Progress::Hidden));
-        is_meant(&sandbox.read("f.sha256"))
+        is_intended_format(&sandbox.read("f.sha256"))
     });
 }
 

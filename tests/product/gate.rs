@@ -1,4 +1,5 @@
-//! `--fail-if-slower` fails on evidence, and says when there is none.
+//! Tests that `--fail-if-slower` fails only when a slowdown is proven, and warns when the results
+//! cannot tell.
 
 use llm_dyno::internals::compare_live;
 use serde_json::{Value, json};
@@ -6,10 +7,11 @@ use serde_json::{Value, json};
 use crate::crafted::{Crafted, comparison};
 use crate::support::Sandbox;
 
-/// The machine's speed in runs of one and the same thing. The fastest is 30% above the slowest.
+/// The rates of four runs of the same benchmark on a machine whose speed drifts by 30%.
 const SPEEDS: [f64; 4] = [100.0, 104.0, 117.0, 130.0];
 
-/// Every ordered pair of runs passes, and fails once the second's rate is halved.
+/// Checks that each run passes against every other, and fails once its rate is halved. `write`
+/// saves a result file with a given name and rate.
 fn check_all_pairs(sandbox: &Sandbox, write: impl Fn(&str, f64)) {
     for (number, speed) in SPEEDS.iter().enumerate() {
         write(&format!("run{number}"), *speed);
@@ -40,6 +42,7 @@ fn drift_between_records_passes_and_a_halved_rate_fails() {
     }
 }
 
+/// Writes llama-bench's Markdown table with this text as its only rate.
 fn table(cell: &str) -> String {
     format!("| model | test | t/s |\n|-|-|-|\n| m | tg8 | {cell} |\n")
 }

@@ -1,6 +1,6 @@
-//! `pull` and `-hf`, against a stand-in.
+//! Tests of `pull` and `-hf`, against the mock hub.
 
-use crate::stand_in::{COMMIT, StandIn, TOKEN, Trouble, WEIGHTS, connect, gguf_repository};
+use crate::mock_hub::{COMMIT, Fault, MockHub, TOKEN, WEIGHTS, connect, gguf_repository};
 use crate::support::{Ran, Sandbox};
 
 fn assert_no_token(sandbox: &Sandbox, ran: &Ran) {
@@ -31,7 +31,7 @@ fn a_pull_is_pinned_checked_and_then_serves_offline() {
 
     sandbox.run("bench -hf o/r:Q8_0 --offline --manifest pinned.json -p 4 -n 0 -r 1").exits(0);
     sandbox.run("pull o/r --offline").refuses(&["offline", "Q4_K_M"]);
-    // Half a copy is not made whole from the cache.
+    // `verify` must report a shard that is missing beside the manifest, although the cache has it.
     sandbox.write("repo/pinned.json", sandbox.read("pinned.json"));
     std::fs::remove_file(sandbox.path("repo/m-Q8_0-00002-of-00002.gguf")).unwrap();
     assert_eq!(
@@ -57,7 +57,8 @@ fn safetensors_with_a_quant_are_made_once() {
     sandbox.run("synth o/r --out from-hub.gguf").exits(0);
     let pulled = sandbox.run("pull o/r:Q8_0 --out pinned.json -o json").exits(0).json();
     assert_eq!(pulled["manifest"]["files"][0]["path"], "model.safetensors");
-    // The config.json beside this manifest is another.
+    // The sandbox has an unrelated config.json beside this manifest, which `verify` must not take
+    // for the model's.
     sandbox.run("verify pinned.json").exits(0);
 }
 
@@ -68,7 +69,7 @@ fn a_refusal_is_explained_and_stores_nothing() {
             [(401, "token"), (403, "denied"), (404, "no such"), (429, "try again later")]
         {
             let (sandbox, hub) = gguf_repository();
-            hub.suffer(path, Trouble::Status(code), 20);
+            hub.inject(path, Fault::Status(code), 20);
             assert_no_token(
                 &sandbox,
                 &sandbox.run("pull o/r").refuses(&["o/r", &code.to_string(), word]),
@@ -79,38 +80,40 @@ fn a_refusal_is_explained_and_stores_nothing() {
 }
 
 #[test]
-fn passing_troubles_are_overcome() {
-    for troubles in [
-        &[Trouble::Status(429), Trouble::Status(503)][..],
-        &[Trouble::CutBody],
-        &[Trouble::CutBody, Trouble::IgnoresRange],
-        &[Trouble::WrongBytes],
-        &[Trouble::CutBody, Trouble::InXetStorage],
+fn transient_faults_are_overcome() {
+    for faults in [
+        &[Fault::Status(429), Fault::Status(503)][..],
+        &[Fault::CutBody],
+        &[Fault::CutBody, Fault::IgnoresRange],
+        &[Fault::WrongBytes],
+        &[Fault::CutBody, Fault::InXetStorage],
     ] {
         let (sandbox, hub) = gguf_repository();
-        troubles.iter().for_each(|trouble| hub.suffer("/resolve/", trouble.clone(), 1));
+        for fault in faults {
+            hub.inject("/resolve/", fault.clone(), 1);
+        }
         let path = sandbox.run("pull o/r -o json").exits(0).json()["path"].clone();
         assert!(
             std::fs::read(path.as_str().unwrap()).unwrap() == sandbox.read("m.gguf"),
-            "{troubles:?}"
+            "{faults:?}"
         );
     }
 }
 
 #[test]
-fn lasting_troubles_leave_no_model_and_the_next_pull_succeeds() {
-    for (trouble, cause, resumes) in [
-        (Trouble::NoBody, "keeps failing", true),
-        (Trouble::Silence, "stalled", true),
-        (Trouble::LoginPage, "login page", true),
-        (Trouble::WrongBytes, "expected size and hash", false),
+fn lasting_faults_leave_no_model_and_the_next_pull_succeeds() {
+    for (fault, cause, resumes) in [
+        (Fault::NoBody, "keeps failing", true),
+        (Fault::Silence, "stalled", true),
+        (Fault::LoginPage, "login page", true),
+        (Fault::WrongBytes, "expected size and hash", false),
     ] {
         let (sandbox, hub) = gguf_repository();
-        hub.suffer("/resolve/", Trouble::CutBody, 1);
-        hub.suffer("/resolve/", trouble, 20);
+        hub.inject("/resolve/", Fault::CutBody, 1);
+        hub.inject("/resolve/", fault, 20);
         sandbox.run("pull o/r").refuses(&[WEIGHTS, cause]);
         assert!(!has_model(&sandbox));
-        hub.state.lock().unwrap().troubles.clear();
+        hub.state.lock().unwrap().faults.clear();
         hub.requests();
         sandbox.run("pull o/r").exits(0);
         assert_eq!(hub.requests().iter().any(|request| request.contains("range: bytes=")), resumes);
@@ -120,9 +123,10 @@ fn lasting_troubles_leave_no_model_and_the_next_pull_succeeds() {
 #[test]
 fn a_killed_pull_leaves_no_model() {
     let (sandbox, hub) = gguf_repository();
-    hub.suffer("/resolve/", Trouble::Stall, 1);
+    hub.inject("/resolve/", Fault::Stall, 1);
     let mut child =
         sandbox.command("pull o/r").stderr(std::process::Stdio::null()).spawn().unwrap();
+    // Wait until a part of the download is on disk.
     while !sandbox.files("hf").iter().any(|file| file.metadata().unwrap().len() > 1000)
         && child.try_wait().unwrap().is_none()
     {
@@ -135,7 +139,7 @@ fn a_killed_pull_leaves_no_model() {
 }
 
 #[test]
-fn a_damaged_cache_is_repaired_online_and_refused_offline() {
+fn a_corrupt_cache_is_repaired_online_and_refused_offline() {
     let (sandbox, _hub) = gguf_repository();
     let path = sandbox.run("pull o/r -o json").exits(0).json()["path"].as_str().unwrap().to_owned();
     let mut bytes = sandbox.read("m.gguf");
@@ -149,9 +153,9 @@ fn a_damaged_cache_is_repaired_online_and_refused_offline() {
 #[test]
 fn the_token_goes_to_no_other_host() {
     let (sandbox, hub) = gguf_repository();
-    let other = StandIn::serving(hub.state.lock().unwrap().files.clone());
-    hub.suffer("/tree/", Trouble::Elsewhere(other.address.clone()), 1);
-    hub.suffer("/resolve/", Trouble::Elsewhere(other.address.clone()), 1);
+    let other = MockHub::serving(hub.state.lock().unwrap().files.clone());
+    hub.inject("/tree/", Fault::Elsewhere(other.address.clone()), 1);
+    hub.inject("/resolve/", Fault::Elsewhere(other.address.clone()), 1);
     sandbox.run("pull o/r").exits(0);
     let seen = other.requests().join("\n");
     assert!(

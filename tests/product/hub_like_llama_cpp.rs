@@ -1,8 +1,9 @@
-//! `-hf` picks the file, the cache and the server that llama.cpp would, and downloads nothing useless.
+//! Tests that `-hf` picks the same file, cache and server as llama.cpp, and downloads no weights
+//! that cannot be used.
 
 use serde_json::{Value, json};
 
-use crate::stand_in::{COMMIT, StandIn, TOKEN, WEIGHTS, connect, gguf_repository};
+use crate::mock_hub::{COMMIT, MockHub, TOKEN, WEIGHTS, connect, gguf_repository};
 use crate::support::Sandbox;
 use crate::tiny;
 
@@ -30,7 +31,7 @@ fn the_file_is_the_one_that_llama_cpp_picks() {
         }
         let (sandbox, _hub) = connect(sandbox, "repo");
         assert_eq!(pulled_file(&sandbox, &format!("o/r{tag}")), expected);
-        // A cache that llama.cpp filled has nothing of ours beside it.
+        // Without llm-dyno's own cache, this looks like a download that llama.cpp made.
         std::fs::remove_dir_all(sandbox.path("cache")).unwrap();
         assert_eq!(pulled_file(&sandbox, &format!("o/r{tag} --offline")), expected);
     }
@@ -89,7 +90,7 @@ fn an_empty_variable_counts_as_unset() {
 #[test]
 fn model_endpoint_is_asked_and_gets_only_a_token_that_was_given_for_it() {
     let (mut sandbox, hub) = gguf_repository();
-    let other = StandIn::serving(hub.state.lock().unwrap().files.clone());
+    let other = MockHub::serving(hub.state.lock().unwrap().files.clone());
     sandbox.write("hf/token", "hf_stored");
     sandbox.variables.push(("MODEL_ENDPOINT", format!("{}/", other.address)));
     sandbox.run("pull o/r").exits(0);
@@ -106,8 +107,8 @@ fn model_endpoint_is_asked_and_gets_only_a_token_that_was_given_for_it() {
     sandbox.run("pull o/r").refuses(&["MODEL_ENDPOINT"]);
 }
 
-/// A repository of safetensors, whose rows are long enough for every quant.
-fn checkpoint_repository() -> (Sandbox, StandIn) {
+/// Serves a repository of safetensors, whose tensors are wide enough for every quant.
+fn checkpoint_repository() -> (Sandbox, MockHub) {
     let sandbox = Sandbox::new();
     let config = tiny::merged(tiny::config("llama"), json!({ "hidden_size": 256 }));
     sandbox.synth_from(&config, "BF16", "repo");
@@ -115,14 +116,15 @@ fn checkpoint_repository() -> (Sandbox, StandIn) {
 }
 
 /// Serves one of the repository's JSON files with these keys replaced.
-fn serve_changed(sandbox: &Sandbox, hub: &StandIn, file: &str, changes: Value) {
+fn serve_changed(sandbox: &Sandbox, hub: &MockHub, file: &str, changes: Value) {
     let original = serde_json::from_slice(&sandbox.read(&format!("repo/{file}"))).unwrap();
     let changed = tiny::merged(original, changes).to_string();
     hub.state.lock().unwrap().files.insert(file.into(), changed.into_bytes());
 }
 
+/// Asserts that the command is refused without a request for the weights.
 #[track_caller]
-fn assert_refused_early(sandbox: &Sandbox, hub: &StandIn, command: &str, cause: &str) {
+fn assert_refused_early(sandbox: &Sandbox, hub: &MockHub, command: &str, cause: &str) {
     let ran = sandbox.run(command);
     let requests = hub.requests();
     assert!(requests.iter().all(|request| !request.contains("model.safetensors ")), "{command}");
@@ -142,7 +144,7 @@ fn an_architecture_that_cannot_run_is_refused_before_its_weights_are_downloaded(
     ] {
         assert_refused_early(&sandbox, &hub, command, "architecture gpt2");
     }
-    // These two only handle files, whatever is in them.
+    // `manifest` and a plain `pull` only handle files, so they accept any architecture.
     sandbox.run("manifest -hf o/r").exits(0);
     assert_eq!(pulled_file(&sandbox, "o/r"), "model.safetensors");
 }
@@ -171,7 +173,7 @@ fn whatever_else_the_small_files_show_is_refused_as_early() {
     };
     serve_index("model.safetensors");
     assert_refused_early(&sandbox, &hub, "bench -hf o/r", "the weights lack");
-    // An index that was left over from other weights says nothing about these.
+    // An index that names shards which the repository lacks is stale, and must be ignored.
     serve_index("model-00001-of-00002.safetensors");
 
     let unknown_splitting = json!({ "pre_tokenizer": { "type": "Whitespace" } });

@@ -1,4 +1,4 @@
-//! A result that Ctrl-C cut short never looks finished.
+//! Tests that a result which Ctrl-C cut short never looks finished.
 
 use llm_dyno::internals::{bench_rows, bench_table, compare_live, csv};
 use serde_json::{Value, json};
@@ -18,14 +18,15 @@ fn a_row_of_a_sweep_is_marked_wherever_it_goes() {
     ];
     crafted.write("r.json", "bench", json!({ "rows": rows }));
     let is_marked = |text: &str| {
-        let marks = |rate| text.lines().any(|it| it.contains(rate) && it.contains("interrupted"));
+        let marks =
+            |rate| text.lines().any(|line| line.contains(rate) && line.contains("interrupted"));
         marks("70.05") && !marks("50.05")
     };
     let shown = sandbox.run("show r.json").exits(0);
     assert!(is_marked(&shown.stdout), "{}", shown.stdout);
     assert!(shown.stderr.contains("1 of its 3 rows have no result"));
     assert!(is_marked(&sandbox.run("compare r.json r.json").exits(0).stdout));
-    assert!(crafted.page("r.json").lines().any(|it| it.starts_with("<tr>") && is_marked(it)));
+    assert!(crafted.page("r.json").lines().any(|line| line.starts_with("<tr>") && is_marked(line)));
     let gated = sandbox.run("compare r.json r.json --drift 0 --fail-if-slower 3% -o json").exits(0);
     assert_eq!(gated.column("gate"), ["passed", "undecided"]);
     assert_eq!(gated.column("status"), ["ok", "interrupted"]);

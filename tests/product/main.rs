@@ -1,4 +1,5 @@
-//! Tests of the library and the command line on tiny synthetic models. One binary links the engines once.
+//! Tests of the library and the command line on tiny synthetic models. They are all in one binary,
+//! so that the engines are linked only once. `support.rs` has the helpers that most of them use.
 
 #[cfg(target_os = "linux")]
 mod applied;
@@ -23,6 +24,7 @@ mod hub_like_llama_cpp;
 mod interrupted;
 mod making;
 mod memory;
+mod mock_hub;
 mod model_kinds;
 mod multimodal;
 #[cfg(target_os = "linux")]
@@ -39,7 +41,6 @@ mod run;
 mod saving;
 mod snapshots;
 mod speculation;
-mod stand_in;
 mod support;
 #[cfg(target_os = "linux")]
 mod survival;
@@ -50,5 +51,6 @@ mod verify;
 #[cfg(target_os = "linux")]
 mod workers;
 
+/// candle's memory is measured by counting allocations.
 #[global_allocator]
 static ALLOCATOR: llm_dyno::CountingAllocator = llm_dyno::CountingAllocator;

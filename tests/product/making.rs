@@ -1,15 +1,15 @@
-//! `synth` and `quantize`.
+//! Tests of `synth` and `quantize`.
 
 use llm_dyno::model::Quant;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::Sandbox;
 use crate::tiny::{self, CANDLE_FAMILIES, OTHER_FAMILIES};
 
 const DECODE: &str = "-p 8 -n 2 -r 1 -t 1 --no-warmup -o json";
 
-/// Wide enough for K-quants.
-fn wide(family: &str) -> serde_json::Value {
+/// A tiny config whose tensors are wide enough for K-quants, which have blocks of 256 values.
+fn wide(family: &str) -> Value {
     tiny::merged(tiny::config(family), json!({ "hidden_size": 256, "num_hidden_layers": 4 }))
 }
 
@@ -53,13 +53,9 @@ fn synth_gives_each_tensor_the_type_that_the_quantizer_does() {
         sandbox.run(&format!("quantize -m f16.gguf --quant {quant} --out quantized.gguf")).exits(0);
         let types = |name: &str| {
             let manifest = sandbox.run(&format!("manifest {name} --tensors")).exits(0).json();
-            Vec::from_iter(
-                manifest["files"][0]["tensors"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|tensor| format!("{} {}", tensor["name"], tensor["type"])),
-            )
+            let tensors = manifest["files"][0]["tensors"].as_array().unwrap();
+            let name_and_type = |tensor: &Value| format!("{} {}", tensor["name"], tensor["type"]);
+            Vec::from_iter(tensors.iter().map(name_and_type))
         };
         assert_eq!(types("direct.gguf"), types("quantized.gguf"), "{family}");
     }
@@ -83,12 +79,10 @@ fn shortening_keeps_every_kind_of_layer() {
     sandbox.write("config.json", tiny::merged(tiny::config("nemotron_h_moe"), long).to_string());
     sandbox.run("synth config.json --layers 3 --out m.gguf").exits(0);
     let manifest = sandbox.run("manifest m.gguf --tensors").exits(0).stdout;
-    assert!(
-        ["blk.0.ssm_in", "blk.1.ffn_up_exps", "blk.2.attn_q", "blk.3.nextn"]
-            .iter()
-            .all(|name| manifest.contains(name))
-            && !manifest.contains("blk.4")
-    );
+    for name in ["blk.0.ssm_in", "blk.1.ffn_up_exps", "blk.2.attn_q", "blk.3.nextn"] {
+        assert!(manifest.contains(name), "{name}");
+    }
+    assert!(!manifest.contains("blk.4"));
     sandbox.run(&format!("bench -m m.gguf {DECODE}")).exits(0);
     sandbox.run("synth config.json --layers 2 --out n.gguf").refuses(&["every kind"]);
 }
@@ -120,15 +114,8 @@ fn quantizing_gives_one_hash_on_any_thread_count_and_can_be_rebuilt() {
     assert_eq!(rebuilt.column("detail").pop().unwrap(), "rebuilt from its source");
     let manifest = String::from_utf8(sandbox.read("two.gguf.manifest.json")).unwrap();
     sandbox.write("two.gguf.manifest.json", manifest.replace("Q4_K_M", "Q4_K_S"));
-    assert_eq!(
-        sandbox
-            .run("verify two.gguf.manifest.json --rebuild -o json")
-            .exits(1)
-            .column("status")
-            .pop()
-            .unwrap(),
-        "mismatch"
-    );
+    let rebuilt = sandbox.run("verify two.gguf.manifest.json --rebuild -o json").exits(1);
+    assert_eq!(rebuilt.column("status").pop().unwrap(), "mismatch");
 }
 
 #[test]
@@ -144,17 +131,14 @@ fn an_importance_matrix_is_needed_and_used() {
         .refuses(&["m.gguf", "IQ2_XXS"]);
     let weights = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_gate", "ffn_down"];
     for period in [1u32, 7] {
+        // This is llama-imatrix's older .dat format. After the number of entries, each entry has the
+        // length of its name, the name, a count of calls, the number of values, and the values.
         let mut dat = 7u32.to_le_bytes().to_vec();
         for name in weights.map(|weight| format!("blk.0.{weight}.weight")) {
-            dat.extend(
-                [
-                    &(name.len() as u32).to_le_bytes(),
-                    name.as_bytes(),
-                    &1u32.to_le_bytes(),
-                    &256u32.to_le_bytes(),
-                ]
-                .concat(),
-            );
+            dat.extend((name.len() as u32).to_le_bytes());
+            dat.extend(name.as_bytes());
+            dat.extend(1u32.to_le_bytes());
+            dat.extend(256u32.to_le_bytes());
             dat.extend((0..256).flat_map(|column| (1.0 + (column % period) as f32).to_le_bytes()));
         }
         sandbox.write("imatrix.dat", dat);

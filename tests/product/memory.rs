@@ -1,4 +1,5 @@
-//! Memory is the engine's own, at each row's own size.
+//! Tests that the memory which is reported is what the engine really allocates, at each row's own
+//! context size.
 
 use llm_dyno::EngineKind;
 use llm_dyno::internals::loader;
@@ -26,19 +27,22 @@ fn a_forecast_equals_the_real_allocation() {
         let settings = settings(EngineKind::Llama);
         let forecast = loader(&sandbox.model("m.gguf"), EngineKind::Llama)
             .forecast(&settings, llm_dyno::Test::prefill(3000));
-        let (forecast, real) = (
-            forecast.unwrap().unwrap(),
-            sandbox.engine("m.gguf", &settings, 3000).memory().unwrap().unwrap(),
-        );
+        let forecast = forecast.unwrap().unwrap();
+        let real = sandbox.engine("m.gguf", &settings, 3000).memory().unwrap().unwrap();
         let parts = |memory: &llm_dyno::record::Memory| {
             Vec::from_iter(
-                memory.devices.iter().map(|on| (on.kv_bytes, on.recurrent_bytes, on.compute_bytes)),
+                memory
+                    .devices
+                    .iter()
+                    .map(|device| (device.kv_bytes, device.recurrent_bytes, device.compute_bytes)),
             )
         };
         assert_eq!(parts(&forecast), parts(&real), "{family}");
         assert_eq!(real.n_ctx, Tokens(3072));
 
-        // Two KV heads of 32 values in K and V, at two bytes each. A window's ring has 768 cells.
+        // A cell is one token in one layer: two KV heads of 32 values, in K and V, at two bytes
+        // each. A full layer has 3072 cells, and a sliding-window layer 768. A recurrent layer
+        // holds three earlier inputs of its convolution and a state matrix, at four bytes a value.
         let cell = 2 * 32 * 2 * 2;
         let (kv, recurrent) = match family {
             "llama" => (2 * 3072 * cell, 0),
@@ -77,10 +81,11 @@ fn candles_cache_is_counted_from_its_allocations() {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "F32", "checkpoint");
         let ran = sandbox.run("memory -m checkpoint -c 40 -t 1 -o json").exits(0);
+        // A cell is one token in one layer: two KV heads of 32 values, in K and V, in f32.
         let cell = 2 * 32 * 2 * 4;
         let expected = match family {
             "qwen3" => 2 * 40 * 2 * cell,
-            // It allocates the trained context and the window ahead.
+            // Gemma 3 allocates the whole trained context and the whole window in advance.
             "gemma3" => (2048 + tiny::WINDOW) * cell / 2,
             _ => 2 * 40 * cell,
         };
@@ -142,6 +147,7 @@ fn a_model_that_was_seen_before_is_sized_alike_without_its_vocabulary() {
         let [first, second] =
             [(); 2].map(|()| sandbox.run("memory -m m.gguf -c 600 -o json -v").exits(0));
         assert_eq!(first.json(), second.json(), "{family}");
+        // llama.cpp logs "dummy tokens" when it is told to skip the vocabulary.
         assert_eq!([first, second].map(|ran| ran.stderr.contains("dummy tokens")), [false, true]);
     }
 }

@@ -1,4 +1,5 @@
-//! Models that are not plain decoders: encoders, diffusion models, and learned positions.
+//! Tests of models that are not plain decoders: encoders, diffusion models, and models with learned
+//! position embeddings.
 
 use candle_core::quantized::gguf_file::{self, Value};
 use candle_core::quantized::{GgmlDType, QTensor};
@@ -10,10 +11,12 @@ use crate::support::{Sandbox, settings};
 
 const WIDTH: usize = 32;
 const VOCABULARY: usize = 64;
+/// The number of T5's buckets for relative positions.
 const BUCKETS: usize = 32;
 const POSITIONS: usize = 128;
 
-/// The matrices of one layer with their rows, and its norms, by architecture.
+/// Lists the tensors of a model with one layer: the name and row count of each matrix, and the name
+/// of each norm.
 fn tensors(architecture: &str) -> (Vec<(&'static str, usize)>, Vec<&'static str>) {
     let square = |names: &'static str| names.split(' ').map(|name| (name, WIDTH));
     let mut matrices = vec![("token_embd", VOCABULARY)];
@@ -42,8 +45,9 @@ fn tensors(architecture: &str) -> (Vec<(&'static str, usize)>, Vec<&'static str>
     (matrices, norms.split(' ').collect())
 }
 
-/// Writes `ARCHITECTURE.gguf`, with one layer, no tokenizer, and weights of about this `size`.
-fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
+/// Writes `ARCHITECTURE.gguf`, with one layer and no tokenizer. Its weights are random, with the
+/// standard deviation `scale`.
+fn write_model(sandbox: &Sandbox, architecture: &str, scale: f64) {
     let mut metadata = vec![
         ("general.architecture".to_owned(), Value::String(architecture.into())),
         ("tokenizer.ggml.model".to_owned(), Value::String("no_vocab".into())),
@@ -64,11 +68,11 @@ fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
     }
 
     let (matrices, norms) = tensors(architecture);
+    let norms = norms.iter().map(|&name| (name, vec![WIDTH]));
+    let matrices = matrices.iter().map(|&(name, rows)| (name, vec![rows, WIDTH]));
     let mut shapes = Vec::new();
-    let with_rows = norms.iter().map(|&name| (name, WIDTH, vec![WIDTH]));
-    for (name, rows, shape) in
-        with_rows.chain(matrices.iter().map(|&(name, rows)| (name, rows, vec![rows, WIDTH])))
-    {
+    for (name, shape) in norms.chain(matrices) {
+        let rows = shape[0];
         shapes.push((format!("{name}.weight"), shape));
         if ["bert", "gpt2"].contains(&architecture) && !name.ends_with("_embd") {
             shapes.push((format!("{name}.bias"), vec![rows]));
@@ -78,7 +82,7 @@ fn write_model(sandbox: &Sandbox, architecture: &str, size: f64) {
         shapes.push(("enc.blk.0.attn_rel_b.weight".to_owned(), vec![BUCKETS, 1]));
     }
     let weights = Vec::from_iter(shapes.iter().map(|(_, shape)| {
-        let values = (Tensor::randn(0f32, 1.0, &shape[..], &Device::Cpu).unwrap() * size).unwrap();
+        let values = (Tensor::randn(0f32, 1.0, &shape[..], &Device::Cpu).unwrap() * scale).unwrap();
         QTensor::quantize(&values, GgmlDType::F32).unwrap()
     }));
 
@@ -99,9 +103,10 @@ fn encoders_and_diffusion_models_run_the_lines_that_llama_bench_runs() {
             let line = format!("bench -m {architecture}.gguf {flags} -d 0,96 -r 2 -t 1 -o json");
             let ran = sandbox.run(&line).exits(0);
             assert_eq!(ran.column("status"), ["ok"; 4], "{line}");
-            let ignores_depth = ran.column("concerns").into_iter();
+            // These models have no cache, so the rows with a depth warn that it was not applied.
+            let warnings = ran.column("concerns");
             let ignores_depth =
-                ignores_depth.map(|it| it.as_str().unwrap().contains("not-applied"));
+                warnings.iter().map(|kinds| kinds.as_str().unwrap().contains("not-applied"));
             assert_eq!(Vec::from_iter(ignores_depth), [false, false, true, true], "{line}");
         }
         sandbox

@@ -1,4 +1,4 @@
-//! The language model within a multimodal checkpoint, and its chat template.
+//! Tests that the language model within a multimodal checkpoint runs, with its chat template.
 
 use std::collections::HashMap;
 
@@ -8,8 +8,11 @@ use serde_json::{Value, json};
 use crate::support::Sandbox;
 use crate::tiny;
 
+/// Gives a text model's tensor the name that it has within a multimodal checkpoint.
+type Rename = fn(&str) -> String;
+
 /// Copies the checkpoint `text` to `wrapped`, with its tensors renamed and a vision tower added.
-fn wrap(sandbox: &Sandbox, family: &str, rename: fn(&str) -> String, vision_tower: &str) {
+fn wrap(sandbox: &Sandbox, family: &str, rename: Rename, vision_tower: &str) {
     for name in ["tokenizer.json", "tokenizer_config.json"] {
         sandbox.write(&format!("wrapped/{name}"), sandbox.read(&format!("text/{name}")));
     }
@@ -27,14 +30,14 @@ fn wrap(sandbox: &Sandbox, family: &str, rename: fn(&str) -> String, vision_towe
 
 #[test]
 fn both_layouts_of_tensor_names_give_the_text_model_on_both_engines() {
-    let layouts: [(fn(&str) -> String, &str); 2] = [
+    let layouts: [(Rename, &str); 2] = [
         (|name| format!("language_model.{name}"), "vision_tower.patches.weight"),
         (
             |name| name.replacen("model.", "model.language_model.", 1),
             "model.vision_tower.patches.weight",
         ),
     ];
-    // The first has a tied head, and the others one of their own.
+    // gemma3 uses its embeddings as the output head, and the others have a separate head.
     for family in ["gemma3", "mistral", "qwen2"] {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "F32", "text");
@@ -106,7 +109,7 @@ fn chat_template_json_is_downloaded_with_its_checkpoint() {
     sandbox.synth("llama", "F16", "m");
     write_template(&sandbox, "tokenizer_config.json", Value::Null);
     write_template(&sandbox, "chat_template.json", "json:{{ messages[0].content }}");
-    let (sandbox, _hub) = crate::stand_in::connect(sandbox, "m");
+    let (sandbox, _hub) = crate::mock_hub::connect(sandbox, "m");
     let ran = sandbox.run("run -hf o/r --prompt hi --dry-run -o json").exits(0);
     assert_eq!(ran.column("text"), ["json:hi"]);
 }

@@ -1,4 +1,4 @@
-//! GPU telemetry, from a stand-in library that nvml-wrapper loads.
+//! Tests of GPU telemetry, with nvml-wrapper loading the mock library in tests/fixtures/nvml.rs.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -16,12 +16,10 @@ use crate::sweeps::fake_sweep;
 
 const GIB: u64 = 1 << 30;
 
-/// A copy for each test, so that each has its own state.
-fn stand_in(sandbox: &Sandbox) -> PathBuf {
-    let (source, library) = (
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.rs"),
-        sandbox.path("libnvml.so"),
-    );
+/// Compiles the mock library. Each test gets its own copy, so that they share no state.
+fn build_mock_nvml(sandbox: &Sandbox) -> PathBuf {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.rs");
+    let library = sandbox.path("libnvml.so");
     let built = Command::new("rustc")
         .args(["--edition=2024", "--crate-type=cdylib", "-Dwarnings", source, "-o"])
         .arg(&library)
@@ -30,7 +28,8 @@ fn stand_in(sandbox: &Sandbox) -> PathBuf {
     library
 }
 
-/// Decodes on the GPU in `slot`, which the engine calls CUDA0. Slots are as in the stand-in.
+/// Runs a decode test on a fake engine that claims to use the GPU in `slot`, under the name CUDA0.
+/// The mock library says how each slot behaves. Returns the record and its one printed row.
 fn run_on(slot: u8, repetitions: Option<u32>) -> (Record, Fields) {
     let sandbox = Sandbox::new();
     let gpu = Placed {
@@ -41,20 +40,22 @@ fn run_on(slot: u8, repetitions: Option<u32>) -> (Record, Fields) {
     let fake = Fake { gpu: Some(gpu), pause: Duration::from_millis(20), ..Fake::default() };
     let sampling =
         Sampling { repetitions, budget_ns: Some(Nanos::from_millis(1)), ..Sampling::default() };
-    let record = fake_sweep(&fake, &[Test::decode(8)], sampling, Some(stand_in(&sandbox)));
+    let record = fake_sweep(&fake, &[Test::decode(8)], sampling, Some(build_mock_nvml(&sandbox)));
     let fields = bench_rows(&record).remove(0);
     (record, fields)
 }
 
+/// The mean power during the record's one row, and the sensor that it came from.
 fn watts(record: &Record) -> (f64, EnergySource) {
     let energy = Energy::of(record, &record.rows[0]).unwrap();
     assert_eq!(energy.tokens, 8 * record.rows[0].passes.len() as u64);
     (energy.joules.0 / energy.window.seconds(), energy.source)
 }
 
+/// The reason that the record gives for a missing reading of this quantity.
 fn reason(record: &Record, quantity: &str) -> String {
-    let absences = &record.telemetry.as_ref().unwrap().absences;
-    absences.iter().find(|absence| absence.quantity == quantity).unwrap().reason.clone()
+    let missing = &record.telemetry.as_ref().unwrap().absences;
+    missing.iter().find(|reading| reading.quantity == quantity).unwrap().reason.clone()
 }
 
 #[test]
@@ -84,7 +85,8 @@ fn power_is_integrated_where_there_is_no_counter() {
     let timed: Vec<_> =
         record.rows[0].telemetry.iter().filter(|reading| reading.is_timed()).collect();
     let last = timed.last().unwrap();
-    // The mean of a ramp is its value halfway.
+    // The power climbs by 20 W each second, so its mean is its value halfway through the timed
+    // period.
     let expected =
         last.gpus[0].power_watts.unwrap() - 20.0 * (last.at_ns - timed[0].start()).seconds() / 2.0;
     let (watts, source) = watts(&record);
@@ -134,15 +136,10 @@ fn a_gpu_that_is_lost_or_unknown_leaves_the_rate_and_a_reason() {
             "{}",
             fields["energy_absent"]
         );
-        assert!(
-            record.rows[0]
-                .telemetry
-                .last()
-                .unwrap()
-                .gpus
-                .iter()
-                .all(|gpu| gpu.power_watts.is_none() && gpu.energy_joules.is_none())
-        );
+        let last_reading = record.rows[0].telemetry.last().unwrap();
+        for gpu in &last_reading.gpus {
+            assert!(gpu.power_watts.is_none() && gpu.energy_joules.is_none());
+        }
     }
 }
 
@@ -151,10 +148,9 @@ fn devices_shows_each_gpus_reading_or_the_reason_for_none() {
     let mut sandbox = Sandbox::new();
     sandbox.variables.push(("DYNO_NVML_LIBRARY", "absent.so".into()));
     assert!(sandbox.run("devices").exits(0).stdout.contains("none: no NVIDIA driver"));
-    sandbox.variables.push(("DYNO_NVML_LIBRARY", stand_in(&sandbox).display().to_string()));
+    sandbox.variables.push(("DYNO_NVML_LIBRARY", build_mock_nvml(&sandbox).display().to_string()));
     let gpus = sandbox.run("devices -o json").exits(0).json()["reading"]["gpus"].take();
-    assert_eq!(
-        (&gpus[1]["power_watts"], &gpus[1]["core_mhz"], gpus[5].get("used_bytes")),
-        (&300.0.into(), &1000.into(), None::<&Value>)
-    );
+    assert_eq!(gpus[1]["power_watts"], Value::from(300.0));
+    assert_eq!(gpus[1]["core_mhz"], Value::from(1000));
+    assert_eq!(gpus[5].get("used_bytes"), None);
 }

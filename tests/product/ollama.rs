@@ -1,4 +1,4 @@
-//! `-m ollama:NAME` and `verify`, on stores laid out as Ollama writes them.
+//! Tests of `-m ollama:NAME` and `verify`, on model stores laid out as Ollama writes them.
 
 use candle_core::quantized::gguf_file::{self, Content};
 use candle_core::quantized::{GgmlDType, QTensor};
@@ -8,14 +8,16 @@ use serde_json::{Value, json};
 
 use crate::support::{Sandbox, split_gguf};
 
+/// Where older versions of Ollama keep the manifest of the model `tiny`.
 const OLD_NAME: &str = "ollama/manifests/registry.ollama.ai/library/tiny/latest";
+/// Where newer versions keep it.
 const NEW_NAME: &str = "ollama/manifests-v2/ollama.com/library/tiny/latest";
 
 fn blob_path(content: impl AsRef<[u8]>) -> String {
     format!("ollama/blobs/sha256-{}", Sha256::of(content))
 }
 
-/// Stores a blob, and gives the layer that names it.
+/// Stores a blob, and returns the manifest entry for it, which Ollama calls a layer.
 fn layer(sandbox: &Sandbox, kind: &str, content: &[u8]) -> Value {
     sandbox.write(&blob_path(content), content);
     json!({
@@ -25,17 +27,19 @@ fn layer(sandbox: &Sandbox, kind: &str, content: &[u8]) -> Value {
     })
 }
 
-/// A manifest whose one layer is a file of the sandbox.
+/// Stores a file of the sandbox as a blob, and returns a manifest with that blob as its only layer.
 fn manifest_of(sandbox: &Sandbox, file: &str) -> Value {
     json!({ "layers": [layer(sandbox, "model", &sandbox.read(file))] })
 }
 
-/// An entry of a manifest list, for a manifest that is stored as a blob.
+/// Stores a manifest as a blob, and returns an entry for it in a manifest list. Such a list has a
+/// variant of the model for each of Ollama's runners (engines).
 fn reference(sandbox: &Sandbox, runner: &str, manifest: &Value) -> Value {
     let digest = layer(sandbox, "", manifest.to_string().as_bytes())["digest"].clone();
     json!({ "digest": digest, "runner": runner })
 }
 
+/// Makes an entry of a manifest list whose blob is not in the store.
 fn not_pulled(runner: &str) -> Value {
     json!({ "digest": format!("sha256:{}", Sha256::of(runner)), "runner": runner })
 }
@@ -83,14 +87,14 @@ fn names_are_looked_up_as_ollama_does() {
 fn a_manifest_list_gives_its_best_pulled_variant() {
     let sandbox = with_two_models();
     let ours = reference(&sandbox, "llamacpp", &manifest_of(&sandbox, "m.gguf"));
-    let mut written_out = manifest_of(&sandbox, "other.gguf");
-    written_out["runner"] = json!("ggml");
-    written_out["config"] = json!({ "mediaType": "", "digest": "", "size": 0 });
+    let mut inline = manifest_of(&sandbox, "other.gguf");
+    inline["runner"] = json!("ggml");
+    inline["config"] = json!({ "mediaType": "", "digest": "", "size": 0 });
 
-    sandbox.write(NEW_NAME, list(&[not_pulled("mlx"), written_out.clone(), ours]));
+    sandbox.write(NEW_NAME, list(&[not_pulled("mlx"), inline.clone(), ours]));
     let ran = sandbox.run("bench -m ollama:tiny -p 4 -n 0 -r 1 -t 1 -o json").exits(0);
     assert_eq!(ran.column("model_sha256")[0], Sha256::of(sandbox.read("m.gguf")).to_string());
-    sandbox.write(NEW_NAME, list(&[not_pulled("llamacpp"), written_out]));
+    sandbox.write(NEW_NAME, list(&[not_pulled("llamacpp"), inline]));
     assert_finds(&sandbox, "tiny", "other.gguf");
     sandbox.write(NEW_NAME, list(&[not_pulled("llamacpp")]));
     sandbox.run("bench -m ollama:tiny").refuses(&["ollama pull tiny"]);
@@ -107,7 +111,7 @@ fn verify_follows_a_linked_list_to_every_pulled_blob() {
     std::fs::create_dir_all(sandbox.path(NEW_NAME).parent().unwrap()).unwrap();
     let target = format!("../../../../blobs/sha256-{}", Sha256::of(&list));
     std::os::unix::fs::symlink(target, sandbox.path(NEW_NAME)).unwrap();
-    // The variant's manifest, its weights, and the list itself.
+    // Three files are checked: the variant's manifest, its weights, and the list itself.
     assert_eq!(verdicts(&sandbox, 0), ["ok"; 3]);
     sandbox.run(&format!("memory -m ollama:tiny -c 1 --manifest {NEW_NAME}")).exits(0);
 
@@ -147,7 +151,8 @@ fn a_model_without_a_gguf_is_explained() {
     assert_eq!(verdicts(&sandbox, 0), ["ok"]);
 }
 
-/// Writes `m.gguf` again as `changed.gguf`, after `change` has edited its header.
+/// Writes `m.gguf` again as `changed.gguf`, after `change` has edited its header, and stores that
+/// as the model `tiny`.
 fn rewrite(sandbox: &Sandbox, extra_tensor: Option<&str>, change: fn(&mut Content)) {
     let mut source = std::fs::File::open(sandbox.path("m.gguf")).unwrap();
     let mut content = Content::read(&mut source).unwrap();
@@ -189,7 +194,7 @@ fn a_gguf_in_ollamas_own_layout_is_refused_as_such() {
         content.metadata.remove("gemma3.attention.layer_norm_rms_epsilon");
     });
     is_refused_for("layer_norm_rms_epsilon");
-    // llama.cpp loads this one, but with another rope than the model's.
+    // llama.cpp would load this file, but would miss Ollama's key and use the wrong rope base.
     rewrite(&sandbox, None, |content| {
         let base = content.metadata.remove("gemma3.rope.freq_base").unwrap();
         content.metadata.insert("gemma3.rope.global.freq_base".into(), base);
@@ -205,12 +210,13 @@ fn a_gguf_in_ollamas_own_layout_is_refused_as_such() {
 }
 
 #[test]
-fn a_tensor_type_of_ollamas_own_is_told_from_a_damaged_blob() {
+fn a_tensor_type_of_ollamas_own_is_told_from_a_corrupt_blob() {
     let sandbox = Sandbox::with_model();
     let mut bytes = sandbox.read("m.gguf");
     let name = b"blk.0.ffn_up.weight";
     let name_start = bytes.windows(name.len()).position(|window| window == name).unwrap();
-    // The number of dimensions and the two lengths come between the name and the type.
+    // Set the tensor's type to 4, which upstream ggml does not use. Between the name and the type
+    // lie the number of dimensions (4 bytes) and two lengths (8 bytes each).
     bytes[name_start + name.len() + 4 + 2 * 8] = 4;
     sandbox.write(OLD_NAME, json!({ "layers": [layer(&sandbox, "model", &bytes)] }).to_string());
     sandbox.run("bench -m ollama:tiny").refuses(&["only Ollama can load"]);

@@ -1,4 +1,4 @@
-//! `profile`: which kernels it lists, and what it counts for them.
+//! Tests of which kernels `profile` lists, and of the bytes and operations that it counts for them.
 
 use llm_dyno::EngineKind;
 use llm_dyno::internals::Product;
@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::support::Sandbox;
 use crate::tiny;
 
-/// The step that is listed comes after five others, and so sees six cells beyond the depth.
+/// The step whose kernels are listed comes after five others, so it attends to six cache cells
+/// beyond the depth.
 const CELLS: u64 = 6;
 
 fn profile(sandbox: &Sandbox, flags: &str) -> Value {
@@ -20,13 +21,14 @@ pub fn kernels(profile: &Value) -> impl Iterator<Item = &Value> {
     profile["kernels"].as_array().unwrap().iter()
 }
 
-/// Of the kernels that have these values.
+/// Sums `figure` over the kernels whose fields have all the `wanted` values.
 fn sum(profile: &Value, figure: &str, wanted: &[(&str, &str)]) -> u64 {
     let matching =
-        kernels(profile).filter(|it| wanted.iter().all(|(key, value)| it[key] == *value));
+        kernels(profile).filter(|kernel| wanted.iter().all(|(key, value)| kernel[key] == *value));
     matching.filter_map(|kernel| kernel[figure].as_u64()).sum()
 }
 
+/// The bytes that this many weights take in Q8_0, which stores 32 weights in 34 bytes.
 fn q8(weights: u64) -> u64 {
     weights / 32 * 34
 }
@@ -36,8 +38,13 @@ fn a_dense_step_reads_its_weights_one_embedding_and_its_cache() {
     let sandbox = Sandbox::new();
     sandbox.synth("mistral", "Q8_0", "m.gguf");
     let found = profile(&sandbox, "-d 300 -fa 1");
+    // Each of two layers has the matrices Q, K, V and O, and three for feed-forward. The last term is
+    // the output head.
     let matrices = 2 * (128 * (128 + 64 + 64 + 128) + 3 * 128 * 256) + 512 * 128;
-    let (norms, cache) = (5 * 128 * 4, 2 * 2 * 64 * 2 * (300 + CELLS));
+    // There are two norms in each layer and one before the head, all in f32.
+    let norms = 5 * 128 * 4;
+    // A cell has two layers of K and V, each with 64 values in f16.
+    let cache = 2 * 2 * 64 * 2 * (300 + CELLS);
     assert_eq!(found["bytes"], q8(matrices) + q8(128) + norms + cache);
     assert_eq!(sum(&found, "operations", &[("op", "MUL_MAT")]), 2 * matrices);
     assert_eq!(sum(&found, "operations", &[("op", "FLASH_ATTN_EXT")]), 2 * 4 * 128 * (300 + CELLS));
@@ -58,7 +65,8 @@ fn only_chosen_experts_and_a_windows_cells_are_counted() {
     };
     let one_in_each_layer = 2 * q8(3 * 128 * 64);
     assert_eq!(experts(""), 2 * one_in_each_layer);
-    // The last layer computes only the last token.
+    // A prompt uses all 8 experts of the first layer. The last layer computes only the last token,
+    // and so uses 2.
     assert_eq!(experts("-p 256"), (8 + 2) * one_in_each_layer / 2);
 
     sandbox.synth("gemma3", "Q8_0", "g.gguf");
@@ -79,8 +87,9 @@ fn each_layer_of_a_hybrid_has_its_own_role() {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "Q8_0", "m.gguf");
         let found = profile(&sandbox, "--by layer,role");
-        let parts = kernels(&found)
-            .filter_map(|it| Some(format!("{} {}", it["layer"].as_u64()?, it["role"].as_str()?)));
+        let parts = kernels(&found).filter_map(|kernel| {
+            Some(format!("{} {}", kernel["layer"].as_u64()?, kernel["role"].as_str()?))
+        });
         assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(parts)), expected);
     }
 }
@@ -97,7 +106,7 @@ fn a_prompt_of_several_graphs_and_an_unfused_step_are_listed_whole() {
 }
 
 #[test]
-fn both_engines_products_line_up_and_the_pictures_hold_the_step() {
+fn both_engines_matmuls_line_up_and_the_traces_cover_the_whole_step() {
     let sandbox = Sandbox::with_model();
     let llama = profile(&sandbox, "-e llama,candle --by op,name --trace t.json --folded f.txt");
     let candle = &llama["others"][0];
@@ -113,8 +122,11 @@ fn both_engines_products_line_up_and_the_pictures_hold_the_step() {
     let folded: f64 =
         stacks.lines().map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum();
     let trace: Value = serde_json::from_slice(&sandbox.read("t.json")).unwrap();
-    let slices =
-        trace["traceEvents"].as_array().unwrap().iter().filter(|it| it["args"]["op"].is_string());
+    let slices = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["args"]["op"].is_string());
     let traced: f64 = slices.map(|slice| 1e3 * slice["dur"].as_f64().unwrap()).sum();
     assert!((folded - observed).abs() < 200.0 && (traced - observed).abs() < 200.0);
     assert_eq!(Record::read(&sandbox.files("results")[0]).unwrap().profiles.len(), 2);

@@ -1,4 +1,4 @@
-//! What `tune` concludes from its samples, in each of its outputs.
+//! Tests of what `tune` concludes from its samples, in each of its outputs.
 
 use llm_dyno::internals::{tune_json, tune_text};
 use serde_json::{Value, json};
@@ -7,8 +7,9 @@ use crate::crafted::{Crafted, rules};
 
 const STEADY: [f64; 4] = [44.0, 44.0, 44.0, 44.0];
 
-/// The machine was faster in screening than in the final. The defaults have 2 threads, and their
-/// rival 3. Those with 1 thread were dropped, at a rate above any of the final.
+/// Makes a record of `tune` on a machine that was faster during screening than during the final
+/// comparison. The defaults have 2 threads, and the other finalist 3, with the rates `rival`. The
+/// candidate with 1 thread was dropped in screening, at a rate above any in the final.
 fn tuned(rival: &[f64]) -> Crafted {
     let crafted = Crafted::new();
     let rows = [
@@ -28,7 +29,8 @@ fn tuned(rival: &[f64]) -> Crafted {
     crafted
 }
 
-/// The threads and the rate of each row, to a tenth.
+/// Lists each row's thread count and its rate, rounded to a tenth. `threads` is a JSON pointer, and
+/// `rate` a field's name.
 fn rates(rows: &Value, threads: &str, rate: &str) -> Vec<(String, Option<f64>)> {
     let pair = |row: &Value| {
         let threads = row.pointer(threads).unwrap().to_string().replace('"', "");
@@ -49,8 +51,11 @@ fn every_output_gives_a_candidate_one_rate_and_none_from_screening() {
     assert_eq!(rates(&printed["candidates"], "/n_threads", "avg_ts"), expected);
     assert_eq!(printed["llama_cpp_flags"].as_str().unwrap()[..4], *"-t 3");
     for text in [tune_text(&record), crafted.page("t.json")] {
-        assert!(["47.00", "44.00", "0.808", "+6.8%"].iter().all(|it| text.contains(it)), "{text}");
-        assert!(!["48.70", "59.10", "60.30"].iter().any(|it| text.contains(it)), "{text}");
+        assert!(
+            ["47.00", "44.00", "0.808", "+6.8%"].iter().all(|figure| text.contains(figure)),
+            "{text}"
+        );
+        assert!(!["48.70", "59.10", "60.30"].iter().any(|figure| text.contains(figure)), "{text}");
     }
 }
 

@@ -1,19 +1,23 @@
-//! `show`, `export` and `report`, on files in each format's shape and on our own records.
+//! Tests of `show`, `export` and `report`, on samples of other tools' formats and on our own
+//! records.
 
 use serde_json::{Value, json};
 
 use crate::support::Sandbox;
 
 const ORIGIN: &str = "--origin a/b@0123456789012345678901234567890123456789";
+/// A table as llama-batched-bench prints it.
 pub const BATCHED_TABLE: &str =
     "| PP | TG | B | S_PP t/s | S_TG t/s |\n|-|-|-|-|-|\n| 128 | 32 | 4 | 900.0 | 80.0 |\n";
+/// The text of a web page of the local-ai-registry.
 pub const REGISTRY_PAGE: &str = "Recipe: r\nConcurrency\tContext\tPrefill\tDecode\n1\t8,256\t—\t1,067.6\nschema version: local-ai-registry/v1\n";
 
 fn show(sandbox: &Sandbox, name: &str) -> Vec<Value> {
     serde_json::from_value(sandbox.run(&format!("show {name} -o json")).exits(0).json()).unwrap()
 }
 
-/// The context, streams, prefill and decode of each row of a file with this content.
+/// Shows a file with this content, and returns each row's context, streams, prefill rate and decode
+/// rate.
 fn figures(content: impl AsRef<[u8]>) -> Value {
     let sandbox = Sandbox::new();
     sandbox.write("f", content);
@@ -24,6 +28,7 @@ fn figures(content: impl AsRef<[u8]>) -> Value {
         .collect()
 }
 
+/// Runs a command on `m.gguf`, and returns the path of the record that it saved in `folder`.
 pub fn last_record(sandbox: &Sandbox, command: &str, folder: &str) -> String {
     sandbox.run(&format!("{command} -m m.gguf -t 1 --results {folder}")).exits(0);
     sandbox.files(folder)[0].display().to_string()
@@ -38,6 +43,8 @@ fn llama_benchs_formats_give_the_same_rows_however_they_were_saved() {
         load: a log line\n\"1\",\"x\",\"m\",\"0\",\"32\",\"8\",\"500000000\",\"64.0\"\n";
     let table = "init: 1 device\n| model | test | t/s |\n| --- | ---: | ---: |\n| m | pp512 @ d8 | 1024.50 ± 1.00 |\n\
         log\n| m | tg 32 @ d8 | 64.00 ┬▒ 0.10 |\n\nbuild: abc (1)\n";
+    // The same two rows as JSON, among log lines, cut off by a crash, as CSV, as a spreadsheet in
+    // another locale saves that, with a short header, with a row of totals, and as Markdown.
     let texts = [
         json!([first, second]).to_string(),
         format!("log: {{x}}\n{first}\nlog\n{second}\n"),
@@ -96,11 +103,9 @@ fn totals_stay_totals_and_a_cached_prompt_gives_no_prefill_rate() {
 #[test]
 fn exports_read_back_to_the_same_figures_and_stay_marked() {
     let sandbox = Sandbox::with_model();
-    let (sweep, run) = (
-        last_record(&sandbox, "bench -p 8 -n 4 -d 0,300 -r 2", "a"),
-        last_record(&sandbox, "run -n 8", "b"),
-    );
-    // The source need not be a git checkout.
+    let sweep = last_record(&sandbox, "bench -p 8 -n 4 -d 0,300 -r 2", "a");
+    let run = last_record(&sandbox, "run -n 8", "b");
+    // An export needs llm-dyno's commit, which a build outside a git checkout lacks.
     let mut record: Value = serde_json::from_slice(&sandbox.read(&run)).unwrap();
     record["dyno_commit"] = "1".repeat(40).into();
     sandbox.write(&run, record.to_string());
@@ -115,10 +120,10 @@ fn exports_read_back_to_the_same_figures_and_stay_marked() {
         for (ours, theirs) in ours.iter().zip(&theirs) {
             for key in ["context_tokens", "prefill_tok_s", "decode_tok_s", "synthetic", "fast_fill"]
             {
-                let is_close = ours[key]
-                    .as_f64()
-                    .zip(theirs[key].as_f64())
-                    .is_some_and(|(a, b)| (a - b).abs() < 1e-3);
+                let is_close = match (ours[key].as_f64(), theirs[key].as_f64()) {
+                    (Some(ours), Some(theirs)) => (ours - theirs).abs() < 1e-3,
+                    _ => false,
+                };
                 assert!(is_close || ours[key] == theirs[key], "{target} {key}: {ours} {theirs}");
             }
         }
@@ -189,10 +194,10 @@ fn every_kind_of_record_fits_the_schema_and_is_drawn_with_its_names_as_text() {
         "compare -fa 0,1 -p 0 -n 8 -r 2 --quality -c 64 --chunks 1",
         "tune -p 0 -n 4 --budget 0",
     ];
-    let mut records =
-        Vec::from_iter(commands.iter().zip(0..).map(|(command, number): (_, u32)| {
-            last_record(&sandbox, command, &format!("r{number}"))
-        }));
+    let mut records = Vec::new();
+    for (number, command) in commands.iter().enumerate() {
+        records.push(last_record(&sandbox, command, &format!("r{number}")));
+    }
     let released = llm_dyno::internals::list_files(
         concat!(env!("CARGO_MANIFEST_DIR"), "/results/reference").as_ref(),
     )

@@ -1,4 +1,4 @@
-//! A model split over two nodes on loopback.
+//! Tests of a model that is split over two RPC servers, called nodes, on loopback.
 
 use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, TcpStream};
@@ -22,7 +22,8 @@ impl Node {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let mut command = sandbox.command(&format!("serve-rpc -t 1 --port {}", address.port()));
         let mut process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        // Twice, since the node tries its port once before it serves on it.
+        // Wait for a connection twice, because the node briefly opens its port as a check before it
+        // really serves.
         for _ in 0..2 {
             std::thread::sleep(std::time::Duration::from_millis(50));
             while TcpStream::connect(address).is_err() {
@@ -39,6 +40,7 @@ impl Drop for Node {
     }
 }
 
+/// Starts two nodes, and returns the flags that split a model of four layers evenly between them.
 fn two_nodes() -> (Sandbox, [Node; 2], String) {
     let sandbox = Sandbox::new();
     sandbox.synth_from(
@@ -53,7 +55,8 @@ fn two_nodes() -> (Sandbox, [Node; 2], String) {
 
 #[test]
 fn two_nodes_give_the_local_tokens() {
-    // A server stays registered for good, so the test runs itself again in a process of its own.
+    // llama.cpp never forgets an RPC server, which would disturb the other tests in this process.
+    // So this test starts the nodes, and runs itself again in a new process with `NODES` set.
     let Ok(nodes) = std::env::var("NODES") else {
         let (_sandbox, nodes, _) = two_nodes();
         let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
@@ -72,8 +75,8 @@ fn two_nodes_give_the_local_tokens() {
     let local =
         greedy(sandbox.engine("m.gguf", &settings(EngineKind::Llama), 64).as_mut(), &tokens(20));
     let mut split: Settings = settings(EngineKind::Llama);
-    (split.load.rpc, split.load.tensor_split) =
-        (nodes.split(',').map(String::from).collect(), vec![1.0, 1.0]);
+    split.load.rpc = nodes.split(',').map(String::from).collect();
+    split.load.tensor_split = vec![1.0, 1.0];
     let mut engine = sandbox.engine("m.gguf", &split, 64);
     assert_eq!(Vec::from_iter(engine.effective().gpus().map(|node| node.layers)), [3, 2]);
     assert_eq!(greedy(engine.as_mut(), &tokens(20)), local);
@@ -86,34 +89,26 @@ fn each_node_shows_its_bytes_and_none_its_address() {
         .run(&format!("bench {flags} -ngl 2,99 -p 0 -n 4 -d 100 -r 1 -o json"))
         .exits(0)
         .json();
-    assert_eq!(
-        (&rows[0]["backends"], &rows[1]["backends"], &rows[1]["fill"]),
-        (&json!("RPC,CPU"), &json!("RPC"), &json!("computed"))
-    );
+    assert_eq!(rows[0]["backends"], "RPC,CPU");
+    assert_eq!(rows[1]["backends"], "RPC");
+    assert_eq!(rows[1]["fill"], "computed");
+    // The first device is the CPU.
     let nodes = &rows[1]["placement"].as_array().unwrap()[1..];
-    assert!(
-        nodes.len() == 2
-            && nodes.iter().all(|node| node["weights_bytes"].as_u64() > Some(0)
-                && node["cache_bytes"].as_u64() > Some(0))
-    );
+    assert_eq!(nodes.len(), 2);
+    for node in nodes {
+        assert!(node["weights_bytes"].as_u64() > Some(0) && node["cache_bytes"].as_u64() > Some(0));
+    }
 
     let memory =
         sandbox.run(&format!("memory {flags} -c 256 --resident -o json")).exits(0).json()[0].take();
-    let shares = memory["devices"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|device| device["kv_bytes"].as_u64().unwrap());
-    assert_eq!(
-        (Vec::from_iter(shares), &memory["kv_bytes"]),
-        (vec![0, 3 << 16, 1 << 16], &json!(4 << 16))
-    );
-    assert!(
-        sandbox
-            .files("results")
-            .iter()
-            .all(|record| !std::fs::read_to_string(record).unwrap().contains("127.0.0.1"))
-    );
+    // A layer's cache takes 64 KiB. The CPU has no layer, the first node three and the second one.
+    let devices = memory["devices"].as_array().unwrap();
+    let caches = Vec::from_iter(devices.iter().map(|device| device["kv_bytes"].as_u64().unwrap()));
+    assert_eq!(caches, [0, 3 << 16, 1 << 16]);
+    assert_eq!(memory["kv_bytes"], json!(4 << 16));
+    for record in sandbox.files("results") {
+        assert!(!std::fs::read_to_string(record).unwrap().contains("127.0.0.1"));
+    }
 }
 
 #[test]
@@ -176,13 +171,13 @@ fn the_gpu_check_runs_on_a_node_and_skips_what_it_cannot_read() {
     assert_eq!(statuses, [&for_each_row[..], &for_each_row, &["skipped"; 2]].concat(), "{ran:?}");
     assert_eq!(evidence[0], "2 of 2 layers are on the device");
 
-    // One pair is too few for the fills to agree every time, but the verdict must follow the figures.
-    let rates = regex::regex!(r"^prefill rate (\d+\.\d{3}), decode rate (\d+\.\d{3})$");
-    let (_, rates) = rates.captures(fill_evidence.as_str().unwrap()).unwrap().extract::<2>();
-    let gap = rates
-        .map(|rate| (rate.parse::<f64>().unwrap() - 1.0).abs())
-        .into_iter()
-        .fold(0.0, f64::max);
+    // With only one pair of runs, the two fills may or may not agree within 2%. Either way, the
+    // status must match the printed ratios, allowing for their rounding.
+    let pattern = regex::regex!(r"^prefill rate (\d+\.\d{3}), decode rate (\d+\.\d{3})$");
+    let (_, [prefill, decode]) =
+        pattern.captures(fill_evidence.as_str().unwrap()).unwrap().extract();
+    let distance_from_one = |ratio: &str| (ratio.parse::<f64>().unwrap() - 1.0).abs();
+    let gap = distance_from_one(prefill).max(distance_from_one(decode));
     match fill_status.as_str().unwrap() {
         "ok" => assert!(gap < 0.0206 && ran.code == Some(0), "{ran:?}"),
         "failed" => assert!(gap > 0.0194 && ran.code == Some(1), "{ran:?}"),
@@ -196,13 +191,14 @@ fn a_profile_over_nodes_waits_for_each_node_and_names_its_device() {
     let profile =
         sandbox.run(&format!("profile {flags} --budget 0 --by device -o json")).exits(0).json();
     assert_eq!((&profile["method"], &profile["max_tok_s"]), (&json!("synchronized"), &Value::Null));
-    let devices =
-        Vec::from_iter(crate::profile::kernels(&profile).filter_map(|it| it["device"].as_str()));
+    let devices = Vec::from_iter(
+        crate::profile::kernels(&profile).filter_map(|kernel| kernel["device"].as_str()),
+    );
     assert!(devices.contains(&"RPC0") && devices.contains(&"RPC1"), "{devices:?}");
 }
 
 #[test]
-fn work_that_leaves_its_device_unasked_is_a_doubt() {
+fn work_that_leaves_its_device_unasked_raises_a_warning() {
     let sandbox = Sandbox::new();
     sandbox.synth_from(
         &tiny::merged(tiny::config("llama"), json!({ "num_hidden_layers": 6 })),
@@ -214,13 +210,18 @@ fn work_that_leaves_its_device_unasked_is_a_doubt() {
         .run(&format!("bench -m m.gguf -t 1 -p 8 -n 0 -r 1 -nkvo 0,1 --rpc {}", node.address))
         .exits(0);
     let mut record = Record::read(&sandbox.files("results")[0]).unwrap();
-    let doubts = |record: &Record| {
-        let has =
-            |row| telemetry::warnings(record, row).iter().any(|it| it.kind == Concern::CpuFallback);
+    let warns_of_fallback = |record: &Record| {
+        let has = |row| {
+            telemetry::warnings(record, row)
+                .iter()
+                .any(|warning| warning.kind == Concern::CpuFallback)
+        };
         Vec::from_iter(record.rows.iter().map(has))
     };
-    assert_eq!(doubts(&record), [false, false]);
-    // A node claims every kernel, so attention that was sent to the CPU stands for one that it lacks.
+    assert_eq!(warns_of_fallback(&record), [false, false]);
+    // A node claims to support every kernel, so a real fallback cannot be provoked. Instead,
+    // `-nkvo` has put attention on the CPU, and the record is edited to say that nobody asked for
+    // that.
     record.rows[1].settings.no_kv_offload = false;
-    assert_eq!(doubts(&record), [false, true]);
+    assert_eq!(warns_of_fallback(&record), [false, true]);
 }

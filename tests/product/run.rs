@@ -1,4 +1,4 @@
-//! `run`: requests, their inputs, and their checks.
+//! Tests of `run`: its requests, their inputs, and the checks on each reply.
 
 use llm_dyno::EngineKind;
 use llm_dyno::record::Record;
@@ -10,6 +10,7 @@ use crate::tiny::merged;
 
 const RUN: &str = "run -m m.gguf -t 1 -o json --no-warmup";
 
+/// A config in the benchmark-result format, for `--config`.
 pub fn config() -> Value {
     json!({
         "schema_version": "benchmark-config-1.0", "server": { "base_uri": "none" },
@@ -19,6 +20,7 @@ pub fn config() -> Value {
     })
 }
 
+/// A prompt suite in the benchmark-result format, with these keys added to its workload.
 pub fn suite(workload: Value) -> Value {
     json!({
         "schema_version": "1.0", "suite_id": "trial",
@@ -72,7 +74,8 @@ fn runs_are_cold_unless_a_prefix_is_cached_and_then_give_the_same_text() {
 fn each_of_several_streams_gets_the_reply_of_its_own_seed() {
     let sandbox = Sandbox::new();
     sandbox.synth("llama", "F32", "m");
-    // Short strings, so that the streams end at different times; small batches split the prompts.
+    // The strings differ in length, so that the streams end at different times. The small batch
+    // splits the prompts.
     sandbox.write("s.json", json!({ "enum": ["a", "bcdefghijk", "lmnopqrstuvwxyz"] }).to_string());
     for engine in ["-e llama -b 32", "-e candle"] {
         let run = |flags: &str| {
@@ -81,7 +84,10 @@ fn each_of_several_streams_gets_the_reply_of_its_own_seed() {
         };
         let together = run("-np 4 --seed 1");
         let streams = together["streams"].as_array().unwrap();
-        assert!(streams.iter().any(|it| it["output_tokens"] != streams[0]["output_tokens"]));
+        assert!(
+            streams.iter().any(|stream| stream["output_tokens"] != streams[0]["output_tokens"])
+        );
+        // The seeds of a request's streams lie 1,000,003 apart.
         for (stream, index) in streams.iter().zip(0..) {
             assert_eq!(stream["text"], run(&format!("--seed {}", 1 + index * 1_000_003))["text"]);
         }

@@ -1,18 +1,22 @@
-//! Results reach the user when the record cannot be saved, and a saved one can be resumed.
+//! Tests that results reach the user when the record cannot be saved, and that a saved record can
+//! be resumed.
 
 use std::process::{Command, Stdio};
 
 use crate::processes::{signal, stored_record, wait_until};
 use crate::support::{Ran, Sandbox};
 
-/// Runs a command that can write no file beyond so many blocks of 512 bytes, as on a full disk.
+/// Simulates a full disk, by running a command that can write no file larger than `blocks` times
+/// 512 bytes.
 fn run_with_file_limit(sandbox: &Sandbox, blocks: u32, words: &str) -> Ran {
     let direct = sandbox.command(words);
     let mut limited = Command::new("sh");
     limited.args(["-c", &format!("ulimit -f {blocks} && exec \"$0\" \"$@\"")]);
     limited.arg(direct.get_program()).args(direct.get_args()).current_dir(sandbox.path(""));
     for (name, value) in direct.get_envs() {
-        limited.envs(value.map(|value| (name, value)));
+        if let Some(value) = value {
+            limited.env(name, value);
+        }
     }
     limited.env("TMPDIR", sandbox.path("")).output().unwrap().into()
 }
@@ -54,9 +58,9 @@ fn a_record_that_its_folder_no_longer_takes_goes_to_the_temporary_folder() {
     command.env("TMPDIR", sandbox.path("tmp")).stdout(Stdio::piped()).stderr(Stdio::piped());
     let parent = command.spawn().unwrap();
     wait_until("a pass is saved", || {
-        stored_record(&sandbox).filter(|it| !it.rows[0].passes.is_empty())
+        stored_record(&sandbox).filter(|record| !record.rows[0].passes.is_empty())
     });
-    // While it is stopped, it cannot make the folder again.
+    // The command is stopped meanwhile, so that it cannot create the folder again.
     signal("STOP", parent.id());
     wait_until("a file takes the folder's place", || {
         let _ = std::fs::remove_dir_all(sandbox.path("results"));
@@ -71,7 +75,8 @@ fn a_record_that_its_folder_no_longer_takes_goes_to_the_temporary_folder() {
     assert!(!llm_dyno::record::Record::read(rescued).unwrap().rows[0].passes.is_empty());
 }
 
-/// Marks the one row of the folder's one record as unfinished, and returns the record's path.
+/// Marks the only row of the only record as unfinished, and returns the record's path. `command`
+/// replaces the command that the record says it came from.
 fn leave_unfinished(sandbox: &Sandbox, command: Option<&str>) -> String {
     let path = sandbox.files("results").pop().unwrap().display().to_string();
     let mut record: serde_json::Value = serde_json::from_slice(&sandbox.read(&path)).unwrap();

@@ -1,4 +1,4 @@
-//! Every table and JSON output, from a record of each command that the first release stored.
+//! Snapshots of every table and JSON output, made from one stored record of each command.
 //!
 //! After an intended change, `DYNO_WRITE_SNAPSHOTS=1 scripts/test --test product snapshots` writes
 //! the expected files again.
@@ -22,13 +22,13 @@ fn folder() -> PathBuf {
 struct Snapshot {
     command: &'static str,
     record: Record,
-    /// Holds the record as `record.json`.
+    /// A sandbox that holds the record as `record.json`.
     sandbox: Sandbox,
     text: String,
 }
 
 impl Snapshot {
-    /// Begins with the outputs that every record has.
+    /// Starts the snapshot of a command's record with the outputs that every record has.
     fn of(command: &'static str) -> Self {
         let path = folder().join(format!("records/{command}.json"));
         let mut sandbox = Sandbox::new();
@@ -44,18 +44,16 @@ impl Snapshot {
         snapshot.add("errors", notes::errors(&record).join("\n"));
         snapshot.add_command("show record.json");
         snapshot.add_command("show record.json -o json");
-        snapshot.add(
-            "report",
-            crate::crafted::page(&snapshot.sandbox, "record.json")
-                .split_once("</style>")
-                .unwrap()
-                .1,
-        );
+        let page = crate::crafted::page(&snapshot.sandbox, "record.json");
+        let (_style, body) = page.split_once("</style>").unwrap();
+        snapshot.add("report", body);
         snapshot
     }
 
+    /// Appends an output under a heading.
     fn add(&mut self, heading: &str, output: impl ToString) {
-        // The last digits of a logarithm or a power differ between systems.
+        // Long numbers are rounded, because the last digits of a logarithm or a power differ
+        // between systems.
         let long_number = regex::regex!(r"\d+\.\d{9,}(e-?\d+)?");
         let output = output.to_string();
         let rounded = long_number.replace_all(&output, |found: &regex::Captures| {
@@ -68,11 +66,13 @@ impl Snapshot {
         self.add(heading, serde_json::to_string_pretty(&value).unwrap());
     }
 
+    /// Runs llm-dyno on the record, and appends its exit code, stdout and stderr.
     fn add_command(&mut self, words: &str) {
         let ran = self.sandbox.run(words);
         self.add(words, format!("exit {:?}\n{}{}", ran.code.unwrap(), ran.stdout, ran.stderr));
     }
 
+    /// Exports the record, and appends each file that this writes.
     fn add_export(&mut self, flags: &str) {
         self.sandbox.run(&format!("export record.json --out exported {flags}")).exits(0);
         for path in self.sandbox.files("exported") {
@@ -82,6 +82,7 @@ impl Snapshot {
         std::fs::remove_dir_all(self.sandbox.path("exported")).unwrap();
     }
 
+    /// Compares all the outputs with the expected file, line by line.
     fn check(self) {
         let path = folder().join(format!("{}.txt", self.command));
         if std::env::var_os("DYNO_WRITE_SNAPSHOTS").is_some() {

@@ -1,4 +1,4 @@
-//! Speculation changes the time of a reply, and never its text.
+//! Tests that speculative decoding changes only the time of a reply, and never its text.
 
 use serde_json::{Value, json};
 
@@ -11,6 +11,8 @@ fn count(run: &Value, field: &str) -> u64 {
     run[field].as_u64().unwrap()
 }
 
+/// Asserts that the text equals that of plain decoding, or first differs where two tokens nearly
+/// tie.
 #[track_caller]
 fn assert_same_text(run: &Value) {
     let is_near_tie = run["first_difference_logit_gap"].as_f64().is_some_and(|gap| gap < 0.01);
@@ -22,7 +24,7 @@ fn rejected_drafts_leave_no_trace_in_any_kind_of_cache() {
     for family in ["llama", "gemma3", "qwen3_5", "nemotron_h"] {
         let sandbox = Sandbox::new();
         sandbox.synth(family, "F32", "m.gguf");
-        // A sampled reply turns on every logit, and often rejects a greedy draft.
+        // A sampled reply depends on every logit, and often rejects a greedy draft.
         let exact = "--temp 1 --top-k 3 -ctk f32 -ctv f32 -fa 0";
         let flags = format!("{RUN} {exact} --speculate draft,ngram --draft-model m.gguf");
         let ran = sandbox.run(&flags).exits(0);
@@ -49,8 +51,8 @@ fn a_model_that_drafts_for_itself_is_right() {
 }
 
 #[test]
-fn looking_up_finds_a_model_that_repeats_itself() {
-    // With a tied head and random weights, each token predicts itself.
+fn ngram_drafts_are_accepted_by_a_model_that_repeats_itself() {
+    // With random weights and the embeddings as the output head, each token predicts itself.
     let runs = Sandbox::with_model().run(&format!("{RUN} --speculate ngram")).exits(0).json();
     assert_same_text(&runs[0]);
     assert!(count(&runs[0], "accepted_tokens") > 48);

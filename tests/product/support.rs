@@ -1,4 +1,5 @@
-//! A folder of its own for each test, and the binary run inside it.
+//! Helpers for all tests: a temporary folder in which to run llm-dyno, and ways to check the
+//! result.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,11 +11,15 @@ use serde_json::Value;
 
 use crate::tiny;
 
+/// A temporary folder that is llm-dyno's working folder, and holds all its caches.
 pub struct Sandbox {
     folder: tempfile::TempDir,
+    /// Environment variables for the commands that run here. A later entry overrides an earlier
+    /// one.
     pub variables: Vec<(&'static str, String)>,
 }
 
+/// The exit code and output of a finished command. `code` is `None` if a signal ended it.
 #[derive(Debug)]
 pub struct Ran {
     pub code: Option<i32>,
@@ -34,13 +39,15 @@ impl From<std::process::Output> for Ran {
 }
 
 impl Ran {
+    /// Asserts the exit code.
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, Some(code), "{}", self.stderr);
         self
     }
 
-    /// Exit 2, no results, and a message with all these words.
+    /// Asserts that the command exited with 2, printed no results, and said all these words on
+    /// stderr.
     #[track_caller]
     pub fn refuses(self, words: &[&str]) -> Self {
         let ran = self.exits(2);
@@ -55,7 +62,7 @@ impl Ran {
         serde_json::from_str(&self.stdout).unwrap()
     }
 
-    /// One field of every row.
+    /// Parses stdout as a JSON array of rows, and returns one field of every row.
     pub fn column(&self, field: &str) -> Vec<Value> {
         self.json().as_array().unwrap().iter().map(|row| row[field].clone()).collect()
     }
@@ -79,7 +86,7 @@ impl Sandbox {
         std::fs::write(self.path(name), content).unwrap();
     }
 
-    /// Every file below a folder, hidden ones too.
+    /// Lists every file below a folder, including hidden ones, sorted by name.
     pub fn files(&self, folder: &str) -> Vec<PathBuf> {
         let entries =
             walkdir::WalkDir::new(self.path(folder)).sort_by_file_name().into_iter().flatten();
@@ -89,7 +96,8 @@ impl Sandbox {
             .collect()
     }
 
-    /// Offline, unless a test gives it a hub.
+    /// Builds an llm-dyno command that ignores the user's caches and hub settings. It is offline,
+    /// unless `variables` point it to a mock hub.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
         command.args(words.split_whitespace()).current_dir(self.folder.path());
@@ -112,7 +120,8 @@ impl Sandbox {
         self.command(words).output().unwrap().into()
     }
 
-    /// Makes `name` from a config: a GGUF if it ends so, and else a folder of safetensors.
+    /// Makes a synthetic model from a config: a GGUF if `name` ends in `.gguf`, or else a folder of
+    /// safetensors.
     pub fn synth_from(&self, config: &Value, quant: &str, name: &str) {
         self.write("config.json", config.to_string());
         let format = if name.ends_with(".gguf") { "gguf" } else { "safetensors" };
@@ -120,11 +129,12 @@ impl Sandbox {
             .exits(0);
     }
 
+    /// Makes a synthetic model from one of the configs in `tiny.rs`.
     pub fn synth(&self, family: &str, quant: &str, name: &str) {
         self.synth_from(&tiny::config(family), quant, name);
     }
 
-    /// With `m.gguf`, a tiny llama.
+    /// Makes a sandbox that holds a tiny llama as `m.gguf`.
     pub fn with_model() -> Self {
         let sandbox = Self::new();
         sandbox.synth("llama", "Q8_0", "m.gguf");
@@ -135,20 +145,23 @@ impl Sandbox {
         Store::default().get(&Source::Path(self.path(name))).unwrap()
     }
 
+    /// Loads a model in this process, with a context of `capacity` tokens.
     pub fn engine(&self, name: &str, settings: &Settings, capacity: u32) -> Box<dyn Engine> {
         loader(&self.model(name), settings.engine).open(settings, Tokens(capacity)).unwrap()
     }
 }
 
-/// One thread, since tests run side by side.
+/// The default settings with one thread, since several tests run at once.
 pub fn settings(engine: EngineKind) -> Settings {
     Settings { n_threads: 1, ..Settings::new(engine) }
 }
 
+/// Makes a fixed sequence of arbitrary tokens, all within the tiny models' vocabulary of 512.
 pub fn tokens(count: u32) -> Vec<u32> {
     (0..count).map(|index| (index * index * 31 + index * 7 + 3) % 509).collect()
 }
 
+/// Feeds the tokens, and returns the logits that follow them.
 pub fn logits(engine: &mut dyn Engine, tokens: &[u32]) -> Vec<f32> {
     engine.feed(tokens).unwrap();
     engine.synchronize().unwrap();
@@ -168,13 +181,14 @@ pub fn greedy(engine: &mut dyn Engine, prompt: &[u32]) -> Vec<u32> {
     chosen
 }
 
-/// The largest difference. Synthetic logits have a spread of about 1.
+/// The largest difference between two lists of logits. For scale, the logits of a synthetic model
+/// have a spread of about 1.
 pub fn distance(a: &[f32], b: &[f32]) -> f32 {
     assert!(a.len() == b.len() && a.iter().chain(b).all(|logit| logit.is_finite()));
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
 }
 
-/// Writes the tensors of a GGUF again as `STEM-0000N-of-00002.gguf`.
+/// Splits a GGUF into the two shards `STEM-00001-of-00002.gguf` and `STEM-00002-of-00002.gguf`.
 pub fn split_gguf(source: &Path, stem: &Path) {
     use candle_core::quantized::gguf_file::{self, Content, Value};
     let mut file = std::fs::File::open(source).unwrap();
@@ -192,14 +206,13 @@ pub fn split_gguf(source: &Path, stem: &Path) {
             metadata.extend(content.metadata.iter().map(|(key, value)| (key.as_str(), value)));
         }
         metadata.extend(split_keys.iter().map(|(key, value)| (*key, value)));
-        let tensors = Vec::from_iter(
-            half.iter()
-                .map(|name| content.tensor(&mut file, name, &candle_core::Device::Cpu).unwrap()),
-        );
+        let mut tensors = Vec::new();
+        for name in half {
+            tensors.push(content.tensor(&mut file, name, &candle_core::Device::Cpu).unwrap());
+        }
         let named: Vec<_> = half.iter().map(|name| name.as_str()).zip(&tensors).collect();
-        let mut shard =
-            std::fs::File::create(format!("{}-0000{}-of-00002.gguf", stem.display(), number + 1))
-                .unwrap();
+        let path = format!("{}-0000{}-of-00002.gguf", stem.display(), number + 1);
+        let mut shard = std::fs::File::create(path).unwrap();
         gguf_file::write(&mut shard, &metadata, &named).unwrap();
     }
 }

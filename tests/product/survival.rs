@@ -1,4 +1,5 @@
-//! However a measuring command ends, what it has finished is in a record that `show` opens.
+//! Tests that however a measuring command ends, the work that it has finished is in a record that
+//! `show` opens.
 
 use std::fs::File;
 use std::process::{Child, Stdio};
@@ -10,9 +11,9 @@ use crate::support::{Ran, Sandbox};
 
 struct MeasuringCommand {
     name: &'static str,
-    /// Flags with which it ends by itself, soon.
+    /// Flags with which the command soon ends by itself.
     short: &'static str,
-    /// Flags with which it goes on for long enough to be stopped.
+    /// Flags with which the command runs for long enough to be stopped.
     long: &'static str,
 }
 
@@ -42,7 +43,8 @@ fn start(sandbox: &Sandbox, name: &str, flags: &str, stdout: Stdio) -> Child {
     command.stdout(stdout).stderr(Stdio::piped()).spawn().unwrap()
 }
 
-/// Returns how the command ended, and the record as it was on the disk before it was disturbed.
+/// Runs the command and brings about the ending. For a signal or a killed worker, it also returns
+/// the record as it was on disk just before.
 fn end(sandbox: &Sandbox, command: &MeasuringCommand, ending: Ending) -> (Ran, Option<Record>) {
     let mut before = None;
     let mut parent = match ending {
@@ -63,9 +65,11 @@ fn end(sandbox: &Sandbox, command: &MeasuringCommand, ending: Ending) -> (Ran, O
         Ending::ClosedPipe => drop(parent.stdout.take()),
         Ending::FullStdout => {}
         Ending::KilledWorker => {
-            // A worker that is killed just as its round ends costs nothing, so this may take several.
+            // Killing a worker just as its round ends fails no row, so this may take several tries.
             wait_until("a row fails", || {
-                workers_of(&parent).into_iter().take(1).for_each(|worker| signal("KILL", worker));
+                if let Some(&worker) = workers_of(&parent).first() {
+                    signal("KILL", worker);
+                }
                 stored_record(sandbox).filter(Record::has_failures)
             });
             signal("INT", parent.id());

@@ -1,4 +1,4 @@
-//! The planner, on the fake engine.
+//! Tests of how a sweep plans and orders its rows, on the fake engine.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -45,6 +45,8 @@ fn depths(depths: [u32; 3]) -> [Test; 3] {
 fn depths_are_walked_once_upwards_and_the_first_row_is_repeated() {
     let fake = Fake::default();
     let record = sweep(&fake, &depths([2000, 0, 500]));
+    // The depth of 2000 is computed only once. Three rows have two passes of 10 tokens, and the row
+    // that ran first is repeated at the end to detect drift.
     assert_eq!(fake.computed.get(), 2000 + 3 * 2 * 10 + 10);
     let ended = |row: usize| record.rows[row].passes[1].last().unwrap().at_ns;
     assert!(ended(1) <= ended(2) && ended(2) <= ended(0));

@@ -1,4 +1,4 @@
-//! Readings on every row, and the doubts that follow from them.
+//! Tests of the sensor readings on every row, and of the warnings that follow from them.
 
 use llm_dyno::record::{Activity, DriftProbe, Reading, Record, Sample};
 use llm_dyno::telemetry::{self, Concern, Energy};
@@ -26,12 +26,10 @@ fn every_span_lies_in_readings_of_its_own_row_and_phase() {
                 .phase
         };
         assert!(row.warmup.iter().all(|span| phase_at(span) == Activity::WarmUp));
-        assert!(
-            row.passes
-                .iter()
-                .flatten()
-                .all(|span| format!("{:?}", phase_at(span)) == format!("{:?}", span.phase))
-        );
+        for span in row.passes.iter().flatten() {
+            // `Activity` and `Phase` are different types, so their variants are compared by name.
+            assert_eq!(format!("{:?}", phase_at(span)), format!("{:?}", span.phase));
+        }
         assert!(
             printed["cpu_ns"].is_u64() && printed["peak_resident_bytes"].as_u64() > Some(1 << 20)
         );
@@ -50,17 +48,19 @@ fn without_telemetry_nothing_is_claimed() {
     assert_eq!(rows[0]["energy_absent"], "telemetry was off");
 }
 
-/// Six even passes of 8 tokens, by two threads that have two cores to themselves.
+/// Makes a record that deserves no warning: six equally long passes of 8 tokens, by two threads
+/// that have two cores to themselves.
 fn quiet_record() -> Record {
     let (mut record, _) = measure("-p 8 -n 0 -r 6");
     let window = Nanos::from_millis(1200);
-    (record.machine.allowed_cores, record.machine.usable_cpus) = (2, 2);
+    record.machine.allowed_cores = 2;
+    record.machine.usable_cpus = 2;
     record.machine.instructions.clear();
     let row = &mut record.rows[0];
     row.settings.n_threads = 2;
     for (pass, number) in row.passes.iter_mut().zip(1..) {
-        (pass[0].time_ns, pass[0].at_ns) =
-            (Nanos::from_millis(200), Nanos::from_millis(200 * number));
+        pass[0].time_ns = Nanos::from_millis(200);
+        pass[0].at_ns = Nanos::from_millis(200 * number);
     }
     let mut reading = Reading {
         at_ns: window,
@@ -68,58 +68,64 @@ fn quiet_record() -> Record {
         phase: Activity::Prefill,
         ..Reading::default()
     };
-    (reading.process.cpu_ns, reading.host.busy_ns) = (Some(window + window), Some(window + window));
+    reading.process.cpu_ns = Some(window + window);
+    reading.host.busy_ns = Some(window + window);
     row.telemetry = vec![reading];
     record
 }
 
 #[test]
-fn each_doubt_needs_its_own_evidence() {
+fn each_warning_needs_its_own_evidence() {
     let quiet = quiet_record();
-    let concerns = |change: fn(&mut Record)| {
+    let warnings_after = |change: fn(&mut Record)| {
         let mut record = quiet.clone();
         change(&mut record);
         Vec::from_iter(
             telemetry::warnings(&record, &record.rows[0]).into_iter().map(|warning| warning.kind),
         )
     };
-    assert_eq!(concerns(|_| {}), []);
+    assert_eq!(warnings_after(|_| {}), []);
     assert_eq!(
-        concerns(
+        warnings_after(
             |record| record.rows[0].telemetry[0].process.cpu_ns = Some(Nanos::from_millis(1600))
         ),
         [Concern::Contention]
     );
     assert_eq!(
-        concerns(|record| record.rows[0].telemetry[0].host.steal_ns = Some(Nanos::from_millis(600))),
+        warnings_after(
+            |record| record.rows[0].telemetry[0].host.steal_ns = Some(Nanos::from_millis(600))
+        ),
         [Concern::Contention]
     );
     assert_eq!(
-        concerns(
+        warnings_after(
             |record| record.rows[0].telemetry[0].host.throttled_ns = Some(Nanos::from_millis(100))
         ),
         [Concern::Throttling]
     );
     assert_eq!(
-        concerns(|record| record.rows[0].telemetry[0].process.major_faults = Some(5000)),
+        warnings_after(|record| record.rows[0].telemetry[0].process.major_faults = Some(5000)),
         [Concern::Swapping]
     );
-    assert_eq!(concerns(|record| record.rows[0].settings.n_threads = 3), [Concern::TooManyThreads]);
     assert_eq!(
-        concerns(|record| record.machine.instructions.push("AVX1024".into())),
+        warnings_after(|record| record.rows[0].settings.n_threads = 3),
+        [Concern::TooManyThreads]
+    );
+    assert_eq!(
+        warnings_after(|record| record.machine.instructions.push("AVX1024".into())),
         [Concern::WeakBuild]
     );
+    let slowed_down = warnings_after(|record| {
+        for pass in &mut record.rows[0].passes[4..] {
+            pass[0].time_ns = Nanos::from_millis(260);
+        }
+    });
+    assert_eq!(slowed_down, [Concern::NoSteadyState]);
     assert_eq!(
-        concerns(|record| record.rows[0].passes[4..]
-            .iter_mut()
-            .for_each(|pass| pass[0].time_ns = Nanos::from_millis(260))),
+        warnings_after(|record| record.rows[0].passes[0][0].time_ns = Nanos::from_millis(400)),
         [Concern::NoSteadyState]
     );
-    assert_eq!(
-        concerns(|record| record.rows[0].passes[0][0].time_ns = Nanos::from_millis(400)),
-        [Concern::NoSteadyState]
-    );
-    let drifted = concerns(|record| {
+    let drifted = warnings_after(|record| {
         let pass = vec![Sample { time_ns: Nanos::from_millis(260), ..record.rows[0].passes[0][0] }];
         record.drift.push(DriftProbe { row: 0, pass });
     });

@@ -1,12 +1,16 @@
-//! Configs of tiny models, one for each family.
+//! Hugging Face configs of tiny models, one for each family of architectures.
 
 use serde_json::{Value, json};
 
+/// The families that both candle and llama.cpp run.
 pub const CANDLE_FAMILIES: [&str; 6] = ["llama", "mistral", "qwen2", "qwen3", "gemma3", "phi3"];
+/// The families that only llama.cpp runs.
 pub const OTHER_FAMILIES: [&str; 6] =
     ["mixtral", "qwen3_moe", "gpt_oss", "qwen3_5", "nemotron_h", "nemotron_h_moe"];
+/// The length of the sliding window, in the models that have one.
 pub const WINDOW: u32 = 48;
 
+/// Adds the keys of the JSON object `more` to `base`, replacing any that it already has.
 pub fn merged(mut base: Value, more: Value) -> Value {
     base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     base
@@ -17,11 +21,12 @@ pub fn config(family: &str) -> Value {
         "model_type": family, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 512,
         "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048, "rope_theta": 10000.0,
     });
+    // In a layer pattern, M is a Mamba layer, * attention, - feed-forward and E experts.
     let nemotron = json!({
         "model_type": "nemotron_h", "num_hidden_layers": 4, "conv_kernel": 4, "mamba_num_heads": 8, "mamba_head_dim": 32,
         "n_groups": 2, "ssm_state_size": 32, "hybrid_override_pattern": "M-*-",
     });
-    let own = match family {
+    let specific = match family {
         "llama" => json!({ "tie_word_embeddings": true }),
         "qwen3" => json!({ "head_dim": 64, "tie_word_embeddings": true }),
         "gemma3" => {
@@ -50,5 +55,5 @@ pub fn config(family: &str) -> Value {
         ),
         _ => json!({}),
     };
-    merged(base, own)
+    merged(base, specific)
 }

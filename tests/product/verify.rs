@@ -1,11 +1,11 @@
-//! `manifest` and `verify`.
+//! Tests of `manifest` and `verify`.
 
 use llm_dyno::units::Sha256;
 use serde_json::json;
 
 use crate::support::Sandbox;
 
-/// Flips a bit, and keeps the size and the modification time.
+/// Flips a bit in the byte that `place` picks, and keeps the file's size and modification time.
 fn flip(sandbox: &Sandbox, name: &str, place: impl Fn(&[u8]) -> usize) {
     let modified = sandbox.path(name).metadata().unwrap().modified().unwrap();
     let mut bytes = sandbox.read(name);
@@ -82,7 +82,7 @@ fn tensor_hashes_tell_weights_from_metadata() {
 #[test]
 fn a_changed_file_is_never_given_its_old_hash() {
     let sandbox = Sandbox::with_model();
-    // Long enough for its hash to be remembered.
+    // A file's hash is cached only once the file is two seconds old.
     std::thread::sleep(std::time::Duration::from_millis(2100));
     let hash = || sandbox.run("memory -m m.gguf -c 1 -o json").exits(0).column("model_sha256");
     let before = hash();

@@ -1,4 +1,4 @@
-//! Killing workers and their parent in the middle of a sweep.
+//! Tests of killing a worker or its parent in the middle of a sweep.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -8,7 +8,7 @@ use llm_dyno::record::Status;
 use crate::processes::{signal, state_and_parent, stored_record, wait_until, workers_of};
 use crate::support::{Ran, Sandbox};
 
-/// Three rows, with a pause in each to be caught in.
+/// A sweep of three rows. The pause before each gives a test time to send its signal.
 const SWEEP: &str = "bench -m m.gguf -p 0 -n 8 -d 0,200,400 -t 1 -r 1 --delay 1 --progress -o json";
 
 /// Starts the sweep, and returns once its first row has finished.

@@ -1,4 +1,5 @@
-//! A stand-in for the hub on loopback. It speaks HTTP itself, so that it can break off and stall.
+//! A mock of the Hugging Face hub on loopback. It writes HTTP by hand, so that it can break off and
+//! stall in the middle of a response.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -16,12 +17,14 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub const TOKEN: &str = "hf_topsecret";
 pub const WEIGHTS: &str = "m-Q4_K_M.gguf";
 
+/// A way in which the mock misbehaves for one request.
 #[derive(Clone, Debug)]
-pub enum Trouble {
+pub enum Fault {
+    /// Answers with this HTTP status.
     Status(u16),
-    /// Answers 429 to every request for this many seconds, and says so as the hub does.
+    /// Answers 429 to every request for this many seconds, with the hub's `RateLimit` header.
     RateLimit(u64),
-    /// A captive portal's page, with the status 200.
+    /// Answers with a captive portal's login page, and the status 200.
     LoginPage,
     /// Sends half of the body, and closes the connection.
     CutBody,
@@ -31,43 +34,45 @@ pub enum Trouble {
     Stall,
     /// Sends the headers, and then nothing more.
     Silence,
+    /// Flips one bit of the body.
     WrongBytes,
+    /// Sends the whole file although only a range was asked for.
     IgnoresRange,
-    /// Marks the file as one in Xet storage, in this answer only.
+    /// Adds the header that marks a file as being in Xet, the hub's chunked storage.
     InXetStorage,
-    /// Sends downloads and further pages to this address.
+    /// Redirects a download, or the next page of the file list, to this address.
     Elsewhere(String),
 }
 
-/// The one repository, `o/r`.
+/// The mock's only repository, which is named `o/r`, and what it has been asked so far.
 pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     pub branch: &'static str,
     pub commit: &'static str,
-    /// Each happens once, to the next GET whose path holds the text.
-    pub troubles: Vec<(&'static str, Trouble)>,
-    /// The head of each request, in lower case.
+    /// Each fault is applied once, to the next GET request whose path contains the given text.
+    pub faults: Vec<(&'static str, Fault)>,
+    /// The request line and headers of each request, in lower case.
     requests: Vec<String>,
     rate_limited_until: Instant,
 }
 
-pub struct StandIn {
+pub struct MockHub {
     pub address: String,
     pub state: Arc<Mutex<State>>,
 }
 
-impl StandIn {
+impl MockHub {
     pub fn serving(files: BTreeMap<String, Vec<u8>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let state = Arc::new(Mutex::new(State {
             files,
             branch: "main",
             commit: COMMIT,
-            troubles: Vec::new(),
+            faults: Vec::new(),
             requests: Vec::new(),
             rate_limited_until: Instant::now(),
         }));
-        let stand_in = Self {
+        let hub = Self {
             address: format!("http://{}", listener.local_addr().unwrap()),
             state: state.clone(),
         };
@@ -77,27 +82,28 @@ impl StandIn {
                 std::thread::spawn(move || serve(&stream, &state));
             }
         });
-        stand_in
+        hub
     }
 
-    pub fn suffer(&self, path: &'static str, trouble: Trouble, times: usize) {
-        self.state.lock().unwrap().troubles.extend(vec![(path, trouble); times]);
+    /// Applies the fault to the next `times` GET requests whose path contains `path`.
+    pub fn inject(&self, path: &'static str, fault: Fault, times: usize) {
+        self.state.lock().unwrap().faults.extend(vec![(path, fault); times]);
     }
 
-    /// The requests since this was last asked.
+    /// Returns the requests that arrived since the last call, and forgets them.
     pub fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.state.lock().unwrap().requests)
     }
 }
 
 /// Serves the files of one of the sandbox's folders, and makes that the sandbox's hub.
-pub fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
+pub fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, MockHub) {
     let mut files = BTreeMap::new();
     for path in sandbox.files(folder) {
         let name = path.strip_prefix(sandbox.path(folder)).unwrap().display().to_string();
         files.insert(name.replace('\\', "/"), std::fs::read(path).unwrap());
     }
-    let hub = StandIn::serving(files);
+    let hub = MockHub::serving(files);
     sandbox.variables = vec![
         ("HF_ENDPOINT", hub.address.clone()),
         ("HF_HUB_OFFLINE", "0".into()),
@@ -107,8 +113,8 @@ pub fn connect(mut sandbox: Sandbox, folder: &str) -> (Sandbox, StandIn) {
     (sandbox, hub)
 }
 
-/// A repository with a whole Q4_K_M and a split Q8_0.
-pub fn gguf_repository() -> (Sandbox, StandIn) {
+/// Serves a repository with a Q4_K_M in one file and a Q8_0 in two shards.
+pub fn gguf_repository() -> (Sandbox, MockHub) {
     let sandbox = Sandbox::with_model();
     sandbox.write(&format!("repo/{WEIGHTS}"), sandbox.read("m.gguf"));
     split_gguf(&sandbox.path("m.gguf"), &sandbox.path("repo/m-Q8_0"));
@@ -138,42 +144,44 @@ impl Answer {
 
 /// The first byte that a request's `Range` asks for.
 fn range_start(head: &str) -> Option<usize> {
-    head.to_lowercase().split_once("range: bytes=")?.1.split('-').next()?.parse().ok()
+    let head = head.to_lowercase();
+    let (_, range) = head.split_once("range: bytes=")?;
+    range.split('-').next()?.parse().ok()
 }
 
 impl State {
-    fn take_trouble(&mut self, path: &str) -> Option<Trouble> {
-        let index = self.troubles.iter().position(|(text, _)| path.contains(text))?;
-        Some(self.troubles.remove(index).1)
+    fn take_fault(&mut self, path: &str) -> Option<Fault> {
+        let index = self.faults.iter().position(|(text, _)| path.contains(text))?;
+        let (_, fault) = self.faults.remove(index);
+        Some(fault)
     }
 
-    fn answer(&mut self, head: &str, path: &str, trouble: Option<&Trouble>) -> Answer {
-        if let Some(Trouble::RateLimit(seconds)) = trouble {
+    fn answer(&mut self, head: &str, path: &str, fault: Option<&Fault>) -> Answer {
+        if let Some(Fault::RateLimit(seconds)) = fault {
             self.rate_limited_until = Instant::now() + Duration::from_secs(*seconds);
         }
         if let Some(left) = self.rate_limited_until.checked_duration_since(Instant::now()) {
             return Answer::new(429, "")
                 .with(format!("RateLimit: \"api\";r=0;t={}", left.as_secs()));
         }
-        match trouble {
-            // The body echoes the request, token and all.
-            Some(Trouble::Status(code)) => Answer::new(*code, head).with("Retry-After: 0"),
-            Some(Trouble::LoginPage) => {
+        match fault {
+            // The body echoes the request with its token, so that a test can check that the client
+            // never prints such a body.
+            Some(Fault::Status(code)) => Answer::new(*code, head).with("Retry-After: 0"),
+            Some(Fault::LoginPage) => {
                 Answer::new(200, "<html>Please log in</html>").with("Content-Type: text/html")
             }
-            Some(Trouble::Elsewhere(address)) if path.contains("/resolve/") => {
+            Some(Fault::Elsewhere(address)) if path.contains("/resolve/") => {
                 Answer::new(302, "").with(format!("Location: {address}{path}"))
             }
-            Some(Trouble::Elsewhere(address)) => self.tree_page(path, address),
-            Some(Trouble::IgnoresRange) => self.route(path, None),
-            Some(Trouble::InXetStorage) => {
-                self.route(path, range_start(head)).with("X-Xet-Hash: 0")
-            }
+            Some(Fault::Elsewhere(address)) => self.tree_page(path, address),
+            Some(Fault::IgnoresRange) => self.route(path, None),
+            Some(Fault::InXetStorage) => self.route(path, range_start(head)).with("X-Xet-Hash: 0"),
             _ => self.route(path, range_start(head)),
         }
     }
 
-    /// The answer when nothing goes wrong.
+    /// Answers a request as the real hub would.
     fn route(&self, path: &str, range_start: Option<usize>) -> Answer {
         let Self { branch, commit, .. } = self;
         let file = path.strip_prefix(&format!("/o/r/resolve/{commit}/"));
@@ -195,7 +203,8 @@ impl State {
         }
     }
 
-    /// Each page lists one file, and links to the next page on `host`.
+    /// Answers with a page of the file list. Each page has one file, and links to the next page on
+    /// `host`.
     fn tree_page(&self, path: &str, host: &str) -> Answer {
         let number = path.split_once("cursor=").map_or(0, |(_, number)| number.parse().unwrap());
         let (name, content) = self.files.iter().nth(number).unwrap();
@@ -215,6 +224,7 @@ impl State {
     }
 }
 
+/// Answers the one request of a connection.
 fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let lines = BufReader::new(stream).lines().map_while(Result::ok);
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
@@ -223,8 +233,8 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
 
     let mut state = state.lock().unwrap();
     state.requests.push(head.to_lowercase());
-    let trouble = if is_get { state.take_trouble(path) } else { None };
-    let Answer { status, headers, mut body } = state.answer(&head, path, trouble.as_ref());
+    let fault = if is_get { state.take_fault(path) } else { None };
+    let Answer { status, headers, mut body } = state.answer(&head, path, fault.as_ref());
     drop(state);
 
     let length = body.len();
@@ -233,16 +243,16 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
         stream,
         "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {length}\r\n{headers}\r\n"
     )?;
-    match trouble {
-        Some(Trouble::CutBody | Trouble::Stall) => body.truncate(length / 2),
-        Some(Trouble::NoBody | Trouble::Silence) => body.clear(),
-        Some(Trouble::WrongBytes) => body[100] ^= 1,
+    match fault {
+        Some(Fault::CutBody | Fault::Stall) => body.truncate(length / 2),
+        Some(Fault::NoBody | Fault::Silence) => body.clear(),
+        Some(Fault::WrongBytes) => body[100] ^= 1,
         _ => {}
     }
     if is_get {
         stream.write_all(&body)?;
     }
-    if matches!(trouble, Some(Trouble::Stall | Trouble::Silence)) {
+    if matches!(fault, Some(Fault::Stall | Fault::Silence)) {
         // This returns when the client gives up.
         stream.read_to_end(&mut Vec::new())?;
     }
