@@ -57,7 +57,7 @@ pub mod internals {
     pub use crate::formats::run_config::RunConfig;
     pub use crate::formats::suite::read as read_suite;
     pub use crate::formats::{Document, Fields};
-    pub use crate::measure::product::Product;
+    pub use crate::measure::matmul::Matmul;
     pub use crate::native::limits::explain_panics;
     pub use crate::native::scratch::fix_in_later_backends as fix_scratch_buffers;
     pub use crate::report::bench::table as bench_table;

@@ -3,29 +3,31 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::{Capabilities, Engine, Loader};
+use super::traits::{Capabilities, Engine, Loader};
 use crate::error::{Error, Result};
 use crate::record::{CPU, CacheType, Effective, Memory, Placed, Settings, Test};
 use crate::units::Tokens;
 
-/// What goes wrong once the cache reaches a position.
+/// A failure that the fake engine shows once its cache reaches the given position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
+    /// The logits are NaN.
     NotANumber(Tokens),
-    /// Reports success, and caches nothing.
+    /// `feed` reports success, but adds nothing to the cache.
     DropsTokens(Tokens),
 }
 
-/// Clones share their count of computed tokens.
+/// The fake engine's loader. Its fields say how the engines that it opens behave.
 #[derive(Clone, Debug, Default)]
 pub struct Fake {
     pub fault: Option<Fault>,
-    /// Opening with a larger capacity fails.
+    /// Opening an engine with a larger capacity than this fails, as if memory had run out.
     pub largest: Option<Tokens>,
-    /// The GPU that it claims to run on.
+    /// The GPU that the engine claims to run on. With `None`, it claims the CPU.
     pub gpu: Option<Placed>,
     /// How long each call of `feed` takes.
     pub pause: std::time::Duration,
+    /// Counts the tokens that were fed. All clones of this loader and their engines share the count.
     pub computed: Rc<Cell<u64>>,
 }
 
@@ -34,6 +36,7 @@ struct FakeEngine {
     effective: Effective,
     sequences: u32,
     position: Tokens,
+    /// The position that `rewind` goes back to.
     mark: Tokens,
     logits: [f32; 1],
 }
@@ -51,6 +54,7 @@ impl Loader for Fake {
         if self.largest.is_some_and(|largest| capacity > largest) {
             return Err(Error::Engine(format!("no room for {capacity} tokens")));
         }
+        let device = self.gpu.clone().unwrap_or_else(|| Placed::on(CPU));
         let effective = Effective {
             description: None,
             n_ctx: Some(capacity),
@@ -60,10 +64,7 @@ impl Loader for Fake {
             type_k: CacheType::F32,
             type_v: CacheType::F32,
             compute_type: "f32".into(),
-            placement: vec![Placed {
-                layers: 1,
-                ..self.gpu.clone().unwrap_or_else(|| Placed::on(CPU))
-            }],
+            placement: vec![Placed { layers: 1, ..device }],
             graph_parts: None,
             scratch_offset_bytes: None,
             keeps_no_cache: false,
@@ -71,13 +72,12 @@ impl Loader for Fake {
             unapplied: Vec::new(),
             ignored_window: None,
         };
-        let (position, mark) = (Tokens::ZERO, Tokens::ZERO);
         Ok(Box::new(FakeEngine {
             fake: self.clone(),
             effective,
             sequences: settings.n_parallel,
-            position,
-            mark,
+            position: Tokens::ZERO,
+            mark: Tokens::ZERO,
             logits: [0.0],
         }))
     }
@@ -103,16 +103,18 @@ impl Engine for FakeEngine {
 
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         let end = self.position + Tokens(tokens.len() as u32 / self.sequences);
-        if Some(end) > self.effective.n_ctx {
+        if self.effective.n_ctx.is_none_or(|capacity| end > capacity) {
             return Err(Error::Engine("the cache is full".into()));
         }
         std::thread::sleep(self.fake.pause);
         self.fake.computed.update(|computed| computed + tokens.len() as u64);
-        (self.position, self.logits) = match self.fake.fault {
-            Some(Fault::DropsTokens(from)) if end >= from => (self.position, self.logits),
-            Some(Fault::NotANumber(from)) if end >= from => (end, [f32::NAN]),
-            _ => (end, [tokens.last().map_or(0.0, |&token| token as f32)]),
+        let logit = match self.fake.fault {
+            Some(Fault::DropsTokens(from)) if end >= from => return Ok(()),
+            Some(Fault::NotANumber(from)) if end >= from => f32::NAN,
+            _ => tokens.last().map_or(0.0, |&token| token as f32),
         };
+        self.position = end;
+        self.logits = [logit];
         Ok(())
     }
 

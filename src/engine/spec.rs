@@ -1,37 +1,39 @@
-//! An engine as a value: which one it is, where its code is, and what it can do.
+//! Describes an engine without running it: which one it is, where its code is, and what it can do.
 
 use std::path::PathBuf;
 
 use crate::record::EngineKind;
 
+/// Which engine a worker runs, and which program holds that engine's code.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum EngineSpec {
     /// An engine that is compiled into this program.
     Bundled(EngineKind),
-    /// An engine that is compiled into the llm-dyno at this path.
+    /// An engine that is compiled into another llm-dyno binary, at this path (`--with-binary`).
     Binary(PathBuf, EngineKind),
 }
 
-/// What an engine can do. Code outside `engine/` asks for one of these, and not for the engine's name.
+/// What an engine can do. Code outside `engine/` tests these fields, and never the engine's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features {
-    /// It knows a context's memory without allocating it.
+    /// The engine can tell how much memory a context needs without allocating that memory.
     pub forecasts_memory: bool,
     /// Contexts in one process can have different thread counts.
     pub threads_per_context: bool,
-    /// It lists its devices with their free memory.
+    /// The engine lists its devices with their free memory.
     pub lists_devices: bool,
     /// Flash attention is a setting, and not fixed by the model.
     pub switches_flash_attention: bool,
-    /// It can choose by itself which layers go to a GPU (`-fitt`).
+    /// The engine can choose by itself which layers go to a GPU (`-fitt`).
     pub fits_placement: bool,
-    /// It can reach a depth without computing every token.
+    /// The engine has a fast fill: it can fill the KV cache without computing every token.
     pub fills_fast: bool,
-    /// Its CPU kernels are chosen when it is compiled, so a build can be too old for the CPU.
+    /// The engine's CPU kernels are chosen at compile time, so a build can lack vector instructions
+    /// that the CPU has.
     pub fixes_instructions_at_build: bool,
-    /// Its settings can be written as flags for llama.cpp's programs and as options for Ollama.
+    /// The engine's settings can be written as flags for llama.cpp's programs and as options for Ollama.
     pub has_llama_cpp_flags: bool,
-    /// The names of the GPUs that it runs on begin with one of these. `None` is any GPU.
+    /// The engine runs on the GPUs whose names begin with one of these. `None` stands for any GPU.
     gpu_prefixes: Option<&'static [&'static str]>,
 }
 

@@ -1,48 +1,63 @@
-//! Times kernels on a CUDA device by its own clock, under either engine.
+//! Times kernels on a CUDA device by the device's own clock, under either engine. The timestamps
+//! come from CUPTI, NVIDIA's profiling library.
 
 use std::ops::Range;
 use std::time::Instant;
 
-use super::Observer;
+use super::observer::Observer;
 use crate::error::{Error, Result};
-use crate::native::cupti::{Activity, Session};
+use crate::native::cupti::Session;
 use crate::record::{Kernel, Listing, Method, Role};
 use crate::units::Tokens;
 
+/// CUPTI does not know how many bytes a step reads, but the engine's own observer does. That
+/// observer changes how a step runs, so the two cannot watch the same step. The first kernel list
+/// therefore comes from the engine's observer, and every later one from CUPTI.
 pub struct DeviceObserver {
-    /// The engine's own, which knows what a step reads.
-    own: Box<dyn Observer>,
+    engine_observer: Box<dyn Observer>,
+    /// The first kernel list, which the engine's observer made.
+    engine_list: Option<Listing>,
+    /// This is `Some` while CUPTI is recording.
     session: Option<Session>,
-    /// From a step of its own, since listing changes how a step runs.
-    own_listing: Option<Listing>,
-    names: Vec<String>,
+    /// The names of the kernels that CUPTI listed. Every timed step must run the same kernels.
+    kernel_names: Vec<String>,
 }
 
 impl DeviceObserver {
-    pub fn new(own: Box<dyn Observer>) -> Self {
-        Self { own, session: None, own_listing: None, names: Vec::new() }
+    pub fn new(engine_observer: Box<dyn Observer>) -> Self {
+        Self { engine_observer, engine_list: None, session: None, kernel_names: Vec::new() }
     }
 
-    fn stop(&mut self) -> Result<(Session, Vec<Activity>)> {
-        let session = self.session.take().ok_or_else(|| Error::Engine("CUPTI is off".into()))?;
-        session.stop().map(|activities| (session, activities))
+    fn start_session(&mut self) -> Result<()> {
+        self.detach();
+        self.session = Some(Session::start()?);
+        Ok(())
+    }
+
+    fn take_session(&mut self) -> Result<Session> {
+        self.session.take().ok_or_else(|| Error::Engine("CUPTI is off".into()))
     }
 }
 
 impl Observer for DeviceObserver {
-    fn start_listing(&mut self) -> Result<()> {
-        if self.own_listing.is_none() { self.own.start_listing() } else { self.start_timing(0) }
+    fn start_kernel_list(&mut self) -> Result<()> {
+        if self.engine_list.is_none() {
+            return self.engine_observer.start_kernel_list();
+        }
+        self.start_session()
     }
 
-    fn listing(&mut self, step: Range<Tokens>) -> Result<Listing> {
-        let Some(bytes) = self.own_listing.as_ref().map(|listing| listing.bytes) else {
-            return self
-                .own
-                .listing(step)
-                .inspect(|listing| self.own_listing = Some(listing.clone()));
+    fn finish_kernel_list(&mut self, positions: Range<Tokens>) -> Result<Listing> {
+        let Some(engine_list) = &self.engine_list else {
+            let list = self.engine_observer.finish_kernel_list(positions)?;
+            self.engine_list = Some(list.clone());
+            return Ok(list);
         };
-        let (_, activities) = self.stop()?;
-        self.names = activities.iter().map(|it| it.name.clone()).collect();
+        let bytes = engine_list.bytes;
+
+        // An activity is CUPTI's record of one kernel or memory transfer.
+        let activities = self.take_session()?.stop()?;
+        self.kernel_names = activities.iter().map(|activity| activity.name.clone()).collect();
         let kernels = activities.into_iter().map(|activity| Kernel {
             stored_type: activity.stored_type,
             device: Some(format!("CUDA{}", activity.device)),
@@ -51,27 +66,29 @@ impl Observer for DeviceObserver {
         Ok(Listing { method: Method::DeviceTimestamps, kernels: Kernel::with_gaps(kernels), bytes })
     }
 
-    fn start_timing(&mut self, _: usize) -> Result<()> {
-        self.stand_aside();
-        self.session = Some(Session::start()?);
-        Ok(())
+    fn start_timing(&mut self, _kernel_count: usize) -> Result<()> {
+        self.start_session()
     }
 
-    fn stand_aside(&mut self) {
-        self.own.stand_aside();
-    }
-
-    fn boundaries(&mut self) -> Result<Vec<Instant>> {
-        let (session, activities) = self.stop()?;
-        if !activities.iter().map(|it| &it.name).eq(&self.names) {
+    fn finish_timing(&mut self) -> Result<Vec<Instant>> {
+        let session = self.take_session()?;
+        let activities = session.stop()?;
+        let names = activities.iter().map(|activity| &activity.name);
+        if !names.eq(&self.kernel_names) {
             return Err(Error::Check(
                 "the device ran other kernels than in the listed step".into(),
             ));
         }
-        Ok(activities
-            .iter()
-            .flat_map(|it| [it.start, it.end])
-            .map(|it| session.instant(it))
-            .collect())
+        // The kernel list has an entry for the gap before each kernel, which ends as the kernel starts.
+        let mut ends = Vec::new();
+        for activity in &activities {
+            ends.push(session.instant(activity.start));
+            ends.push(session.instant(activity.end));
+        }
+        Ok(ends)
+    }
+
+    fn detach(&mut self) {
+        self.engine_observer.detach();
     }
 }

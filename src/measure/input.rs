@@ -1,4 +1,4 @@
-//! The tokens that are fed.
+//! Chooses the tokens that a rig feeds to its engine: random ones, or those of a real text.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -8,53 +8,84 @@ use crate::error::{Error, Result};
 use crate::record::Input;
 use crate::units::Tokens;
 
-/// Prose, dialogue, code and arithmetic, so that a router meets the mix that it would in use.
+/// The text for `--input text`. It mixes prose, dialogue, code and arithmetic, so that a
+/// mixture-of-experts model uses as many different experts as it would in real use.
 pub const TEXT: &str = include_str!("input.txt");
 
 pub struct TokenSource {
     rng: SmallRng,
-    vocabulary: u32,
+    vocabulary_size: u32,
+    /// The beginning-of-sequence (BOS) token, if the model wants one at position 0.
     first_token: Option<u32>,
-    /// Read round and round. Empty for random tokens.
+    /// The tokens of [`TEXT`], which are read in an endless loop. This is empty for random input.
     text: Vec<u32>,
-    cursor: usize,
+    /// How many tokens have been drawn for each sequence so far.
+    drawn: usize,
 }
 
 impl TokenSource {
     pub fn new(engine: &dyn Engine, input: Input) -> Result<Self> {
-        let capabilities = engine.capabilities();
-        let text = if input == Input::Text { engine.tokenize(TEXT)? } else { Vec::new() };
-        if input == Input::Text && text.is_empty() {
-            return Err(Error::Unsupported(
-                "this model's tokenizer gives no tokens; use --input random".into(),
-            ));
+        let mut text = Vec::new();
+        if input == Input::Text {
+            text = engine.tokenize(TEXT)?;
+            if text.is_empty() {
+                return Err(Error::Unsupported(
+                    "this model's tokenizer gives no tokens; use --input random".into(),
+                ));
+            }
         }
-        let (vocabulary, first_token) = (capabilities.vocabulary, capabilities.first_token);
-        Ok(Self { rng: SmallRng::seed_from_u64(0), vocabulary, first_token, text, cursor: 0 })
+        let capabilities = engine.capabilities();
+        Ok(Self {
+            rng: SmallRng::seed_from_u64(0),
+            vocabulary_size: capabilities.vocabulary,
+            first_token: capabilities.first_token,
+            text,
+            drawn: 0,
+        })
     }
 
-    /// Replaces `tokens` with `count` for each sequence in turn, to be fed at `position`.
+    /// Replaces the contents of `tokens` with `count` tokens for the first sequence, then `count` for
+    /// the second, and so on. `position` is where in its sequence each of those runs will start.
     pub fn draw(&mut self, tokens: &mut Vec<u32>, position: Tokens, count: Tokens, sequences: u32) {
+        let sequences = sequences as usize;
         tokens.clear();
-        for sequence in 0..sequences as usize {
-            // Sequences read far apart, or they would all want the same experts.
-            let start = self.cursor + sequence * self.text.len() / sequences as usize;
-            tokens.extend((0..count.count()).map(|index| match self.first_token {
-                Some(first) if position.count() + index == 0 => first,
-                _ if self.text.is_empty() => self.rng.random_range(0..self.vocabulary),
-                _ => self.text[(start + index) % self.text.len()],
-            }));
+        tokens.reserve(sequences * count.count());
+        for sequence in 0..sequences {
+            // The sequences read different parts of the text, or they would all use the same experts.
+            let text_offset = self.drawn + sequence * self.text.len() / sequences;
+            for index in 0..count.count() {
+                tokens.push(self.token(position.count() + index, text_offset + index));
+            }
         }
-        self.cursor += count.count();
+        self.drawn += count.count();
+    }
+
+    fn token(&mut self, position: usize, text_offset: usize) -> u32 {
+        if position == 0
+            && let Some(first_token) = self.first_token
+        {
+            return first_token;
+        }
+        if self.text.is_empty() {
+            return self.rng.random_range(0..self.vocabulary_size);
+        }
+        self.text[text_offset % self.text.len()]
     }
 }
 
-/// From one sequence after another to one step after another.
+/// Reorders tokens for decode, in which each step feeds one token to every sequence. With sequences
+/// `a` and `b`, `[a1, a2, b1, b2]` becomes `[a1, b1, a2, b2]`.
 pub fn interleave(tokens: &mut Vec<u32>, sequences: u32) {
-    if sequences > 1 {
-        let (sequences, steps) = (sequences as usize, tokens.len() / sequences as usize);
-        *tokens = (0..tokens.len())
-            .map(|index| tokens[index % sequences * steps + index / sequences])
-            .collect();
+    if sequences <= 1 {
+        return;
     }
+    let sequences = sequences as usize;
+    let steps = tokens.len() / sequences;
+    let mut by_step = Vec::with_capacity(tokens.len());
+    for step in 0..steps {
+        for sequence in 0..sequences {
+            by_step.push(tokens[sequence * steps + step]);
+        }
+    }
+    *tokens = by_step;
 }

@@ -1,4 +1,7 @@
-//! A rig whose steps can be watched, kernel by kernel.
+//! Times an engine's steps kernel by kernel, for `profile`.
+//!
+//! Observing a step slows it down a little. So steps are timed in step groups, each of which has the
+//! same number of observed and unobserved steps. The unobserved steps give the true total.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -6,101 +9,126 @@ use std::time::Instant;
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::Rig;
+use super::rig::Rig;
 use crate::engine::Observer;
 use crate::error::{Error, Result};
 use crate::record::{Fill, Listing, Phase, Test};
 use crate::units::{Nanos, Tokens};
 
-/// A step of decode is one of this many of each kind, after one that is not timed.
-const DECODE_STEPS: u32 = 4;
+/// A step group of decode has this many pairs of an observed and an unobserved step. A step group of
+/// prefill has one pair.
+const DECODE_PAIRS: u32 = 4;
+/// A step group of decode starts with this many untimed steps.
+const DECODE_WARM_UP_STEPS: u32 = 1;
 
-/// What a profile times.
+/// The work that a profile times: a whole prompt, or one token of decode.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Step {
     pub phase: Phase,
+    /// The tokens that the step feeds to each sequence.
     pub tokens: Tokens,
+    /// The tokens that the cache holds before a step group.
     pub depth: Tokens,
+    /// How the cache is filled to `depth`. With `None`, the rig chooses.
     pub fill: Option<Fill>,
 }
 
 impl Step {
-    /// Of each kind, in one burst.
+    /// Returns the number of observed steps in a step group, which has as many unobserved ones.
     pub fn count(&self) -> u32 {
-        if self.phase == Phase::Decode { DECODE_STEPS } else { 1 }
+        match self.phase {
+            Phase::Decode => DECODE_PAIRS,
+            Phase::Prefill => 1,
+        }
     }
 
-    /// `steps` of these as one test.
+    /// Returns the test that feeds the cache as far as this many `steps` do. Prefill rewinds before
+    /// every step, so its test is always one prompt.
     pub fn test(&self, steps: u32) -> Test {
-        let test = if self.phase == Phase::Decode {
-            Test::decode(steps)
-        } else {
-            Test::prefill(self.tokens.0)
+        let test = match self.phase {
+            Phase::Decode => Test::decode(steps),
+            Phase::Prefill => Test::prefill(self.tokens.0),
         };
         test.at_depth(self.depth.0)
     }
 
-    /// The most that a burst feeds.
+    /// Returns the test that feeds the cache as far as a whole step group does. The context must have
+    /// room for that test.
     pub fn extent(&self) -> Test {
-        self.test(1 + 2 * self.count())
+        self.test(DECODE_WARM_UP_STEPS + 2 * self.count())
     }
 }
 
+/// The times of one step group.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Burst {
-    /// Of all unobserved steps.
+pub struct StepGroup {
+    /// The total time of the unobserved steps.
     pub plain_ns: Nanos,
-    /// For each kernel, in all observed steps.
+    /// For each entry of the kernel list, its total time in the observed steps.
     pub kernels_ns: Vec<Nanos>,
 }
 
+/// A rig together with the observer that sees its kernels.
 pub struct Probe {
     rig: Rig,
     observer: Box<dyn Observer>,
     step: Step,
-    kernels: usize,
+    /// The length of the kernel list, which is 0 until `list_kernels` has run.
+    kernel_count: usize,
 }
 
 impl Probe {
     pub fn new(rig: Rig, observer: Box<dyn Observer>, step: Step) -> Self {
-        Self { rig, observer, step, kernels: 0 }
+        Self { rig, observer, step, kernel_count: 0 }
     }
 
     fn rewind(&mut self) -> Result<Fill> {
         self.rig.reach(self.step.depth, self.step.fill)
     }
 
-    fn span(&mut self) -> Result<Range<Instant>> {
-        self.rig.span(self.step.phase, self.step.tokens)
+    /// Runs one step, and returns when it started and ended.
+    fn run_step(&mut self) -> Result<Range<Instant>> {
+        self.rig.timed_span(self.step.phase, self.step.tokens)
     }
 
-    /// Warms up, and lists the kernels of a step from the middle of a burst.
-    pub fn list(&mut self) -> Result<(Listing, Fill)> {
-        // An observer may need the first step for itself.
-        self.list_once()?;
-        self.list_once()
+    fn run_untimed_steps(&mut self, count: u32) -> Result<()> {
+        for _ in 0..count {
+            self.run_step()?;
+        }
+        Ok(())
     }
 
-    fn list_once(&mut self) -> Result<(Listing, Fill)> {
+    /// Returns the kernel list of a step, and how the cache was filled to the step's depth.
+    pub fn list_kernels(&mut self) -> Result<(Listing, Fill)> {
+        // The first list is discarded. It warms the engine up, and the observer for CUDA needs it
+        // to learn how many bytes a step reads.
+        self.list_kernels_once()?;
+        self.list_kernels_once()
+    }
+
+    fn list_kernels_once(&mut self) -> Result<(Listing, Fill)> {
         let fill = self.rewind()?;
         if self.step.phase == Phase::Decode {
-            (0..=DECODE_STEPS).try_for_each(|_| self.span().map(drop))?;
+            // Attention's work grows with the position, so the listed step is one from the middle
+            // of a step group.
+            self.run_untimed_steps(DECODE_WARM_UP_STEPS + DECODE_PAIRS)?;
         }
-        let start = self.rig.engine().position()?;
-        self.observer.start_listing()?;
-        self.span()?;
-        let listing = self.observer.listing(start..start + self.step.tokens)?;
-        self.kernels = listing.kernels.len();
-        Ok((listing, fill))
+        let start = self.rig.engine.position()?;
+        self.observer.start_kernel_list()?;
+        self.run_step()?;
+        let list = self.observer.finish_kernel_list(start..start + self.step.tokens)?;
+        self.kernel_count = list.kernels.len();
+        Ok((list, fill))
     }
 
-    /// Observed and unobserved steps in pairs, each in random order.
-    pub fn burst(&mut self) -> Result<Burst> {
-        let mut burst =
-            Burst { plain_ns: Nanos::ZERO, kernels_ns: vec![Nanos::ZERO; self.kernels] };
+    /// Times pairs of an observed and an unobserved step. Within a pair the order is random, so that
+    /// neither kind of step gains from always coming second.
+    pub fn time_step_group(&mut self) -> Result<StepGroup> {
+        let mut group =
+            StepGroup { plain_ns: Nanos::ZERO, kernels_ns: vec![Nanos::ZERO; self.kernel_count] };
         if self.step.phase == Phase::Decode {
             self.rewind()?;
-            self.span()?;
+            self.run_untimed_steps(DECODE_WARM_UP_STEPS)?;
         }
         for _ in 0..self.step.count() {
             let mut order = [true, false];
@@ -110,30 +138,36 @@ impl Probe {
                     self.rewind()?;
                 }
                 if is_observed {
-                    self.observe(&mut burst.kernels_ns)?;
+                    self.run_observed_step(&mut group.kernels_ns)?;
                 } else {
-                    self.observer.stand_aside();
-                    burst.plain_ns += self.span().map(|span| span.end - span.start)?.into();
+                    self.observer.detach();
+                    let span = self.run_step()?;
+                    group.plain_ns += Nanos::from(span.end - span.start);
                 }
             }
         }
-        Ok(burst)
+        Ok(group)
     }
 
-    fn observe(&mut self, totals: &mut [Nanos]) -> Result<()> {
-        self.observer.start_timing(self.kernels)?;
-        let span = self.span()?;
-        let boundaries = self.observer.boundaries()?;
-        if boundaries.len() + 1 != self.kernels {
-            let (listed, timed) = (self.kernels, boundaries.len() + 1);
-            return Err(Error::Check(format!("a step has {listed} parts, and {timed} were timed")));
+    /// Runs one step, and adds the time of each kernel to that kernel's entry in `totals`.
+    fn run_observed_step(&mut self, totals: &mut [Nanos]) -> Result<()> {
+        self.observer.start_timing(self.kernel_count)?;
+        let span = self.run_step()?;
+        let mut kernel_ends = self.observer.finish_timing()?;
+        kernel_ends.push(span.end);
+        if kernel_ends.len() != self.kernel_count {
+            return Err(Error::Check(format!(
+                "a step has {} parts, and {} were timed",
+                self.kernel_count,
+                kernel_ends.len()
+            )));
         }
-        let mut last = span.start;
-        for (total, boundary) in totals.iter_mut().zip(boundaries.into_iter().chain([span.end])) {
-            // Kernels that overlap on a GPU count once.
-            let end = boundary.clamp(last, span.end);
-            *total += (end - last).into();
-            last = end;
+        let mut previous_end = span.start;
+        for (total, end) in totals.iter_mut().zip(kernel_ends) {
+            // Kernels can overlap on a GPU. Clamping counts the shared time once.
+            let end = end.clamp(previous_end, span.end);
+            *total += Nanos::from(end - previous_end);
+            previous_end = end;
         }
         Ok(())
     }

@@ -1,30 +1,34 @@
-//! One short turn at a test, for a rig that takes turns with others.
+//! Runs a slice, which is the short piece of a test that a rig times in one turn of a comparison.
 
 use serde::{Deserialize, Serialize};
 
-use super::Rig;
+use super::rig::Rig;
 use crate::error::Result;
 use crate::record::{Fill, Phase, Test};
 use crate::units::{Nanos, Tokens};
 
-/// The work of one turn. If the test has a prompt, that is the whole test. Otherwise it is the next
-/// few tokens of the generation, which starts again when it reaches its end.
+/// The work of one turn. If the test has a prompt, a slice is the whole test. Otherwise a slice is the
+/// next few tokens of the generation, and the generation starts again when it reaches its end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slice {
     pub test: Test,
-    /// The tokens that a slice of a generation times.
+    /// The number of tokens that are timed in a slice of a generation.
     pub stride: Tokens,
-    /// Untimed steps, or untimed prompts, that come first. They wake the engine's threads and
-    /// refill the CPU's caches after another rig's turn.
+    /// The number of untimed steps, or untimed prompts, that come first. They wake the engine's
+    /// threads and refill the CPU's caches after another rig's turn.
     #[serde(rename = "lead")]
     pub warm_up_steps: u32,
+    /// How the cache is filled to the test's depth. With `None`, the rig chooses.
     pub fill: Option<Fill>,
 }
 
+/// The times that one slice measured.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Timed {
+    /// This has an entry for each phase that the slice timed, with its tokens and its time.
     pub spans: Vec<(Phase, Tokens, Nanos)>,
-    /// How the depth was filled. `None` if the slice went on from where the last one ended.
+    /// How the cache was filled to the depth. This is `None` if the slice went on from where the
+    /// previous slice ended.
     pub fill: Option<Fill>,
 }
 
@@ -55,7 +59,9 @@ impl Rig {
         let warm_up = Tokens(slice.warm_up_steps);
         let position = self.engine.position()?;
         let mut fill = None;
-        if position <= test.n_depth || position + warm_up + stride > test.context() {
+        let has_started = position > test.n_depth;
+        let has_room = position + warm_up + stride <= test.context();
+        if !has_started || !has_room {
             fill = Some(self.reach(test.n_depth, slice.fill)?);
         }
         self.sample(Phase::Decode, warm_up)?;

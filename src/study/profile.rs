@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
-use crate::measure::probe::{Burst, Step};
+use crate::measure::probe::{Step, StepGroup};
 use crate::record::{Activity, Breakdown, Ceiling, Fill, Phase, Profile, Record, Sample, Sampling};
 use crate::scheduler::{
     Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved,
@@ -165,7 +165,7 @@ impl ProfileStudy {
             self.list_kernels(scheduler, index, peaks)?;
         }
         let phase = profile_of(scheduler.record, index).phase;
-        let Burst { plain_ns, kernels_ns } =
+        let StepGroup { plain_ns, kernels_ns } =
             scheduler.measure(index, phase.into(), calls::Burst { rig })?;
 
         let at_ns = scheduler.now();

@@ -405,7 +405,7 @@ impl Call for List {
     type Reply = (Listing, Fill);
 
     fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
-        worker.probes.get(self.rig)?.list()
+        worker.probes.get(self.rig)?.list_kernels()
     }
 }
 
@@ -416,10 +416,10 @@ pub(crate) struct Burst {
 }
 
 impl Call for Burst {
-    type Reply = probe::Burst;
+    type Reply = probe::StepGroup;
 
     fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
-        let steps = worker.probes.get(self.rig)?.burst();
+        let steps = worker.probes.get(self.rig)?.time_step_group();
         worker.if_model_unchanged(steps)
     }
 }

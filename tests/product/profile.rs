@@ -1,7 +1,7 @@
 //! Tests of which kernels `profile` lists, and of the bytes and operations that it counts for them.
 
 use llm_dyno::EngineKind;
-use llm_dyno::internals::Product;
+use llm_dyno::internals::Matmul;
 use llm_dyno::record::Record;
 use llm_dyno::units::{Bytes, Tokens};
 use serde_json::Value;
@@ -134,19 +134,19 @@ fn both_engines_matmuls_line_up_and_the_traces_cover_the_whole_step() {
 }
 
 #[test]
-fn a_product_by_itself_computes_what_plain_arithmetic_does() {
+fn a_matmul_by_itself_computes_what_plain_arithmetic_does() {
     for weight_type in ["q4_0", "q4_k", "f32"] {
-        let (tokens, rotation) = (Tokens(5), Bytes(1 << 20));
-        let product = Product {
+        let (tokens, working_set) = (Tokens(5), Bytes(1 << 20));
+        let matmul = Matmul {
             engine: EngineKind::Llama,
             weight_type: weight_type.into(),
             columns: 256,
             rows: 96,
             tokens,
-            rotation,
+            working_set,
         };
         // Opening makes that check.
-        assert!(product.open().is_ok());
-        assert_eq!(Product { columns: 96, ..product }.bytes().is_err(), weight_type == "q4_k");
+        assert!(matmul.open().is_ok());
+        assert_eq!(Matmul { columns: 96, ..matmul }.bytes().is_err(), weight_type == "q4_k");
     }
 }

@@ -1,10 +1,10 @@
-//! candle's models, which share no trait, and what each can do.
+//! The architectures that we run on candle: how each one is loaded, and what it can do.
 
 use std::fs::File;
 use std::io::BufReader;
 
 use candle_core::quantized::gguf_file::{self, Content, TensorInfo};
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{
     gemma3, llama, mistral, phi3, quantized_llama, quantized_phi3, quantized_qwen2,
@@ -13,238 +13,180 @@ use candle_transformers::models::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::gguf::{EMBEDDING, HEAD};
+use super::gguf::{EMBEDDING, OUTPUT_HEAD};
+use super::network::{Network, with_preallocated_cache, with_reset, with_snapshots};
 use super::rope;
+use crate::record::Format;
 use crate::units::Tokens;
-
-/// A model together with its cache.
-pub trait Network {
-    fn forward(&mut self, tokens: &Tensor, position: usize) -> Result<Tensor>;
-
-    /// A copy that shares the weights, and whose cached tokens stay as they are now.
-    fn snapshot(&self) -> Option<Box<dyn Network>>;
-
-    /// Empties the cache of a model that has no snapshots. The others go back to their first.
-    fn reset(&mut self);
-
-    /// A copy of a model that keeps its cache allocated when it is reset, so that it can be counted.
-    fn preallocation(&self) -> Option<Box<dyn Network>>;
-}
 
 type Loaded = Result<Box<dyn Network>>;
 
+/// Loads a model from its config.json and its weights. A `VarBuilder` hands out tensors by name.
+pub type LoadSafetensors = fn(Value, VarBuilder) -> Loaded;
+
+/// Loads a model from a GGUF's parsed header and the open file.
+type LoadGguf = fn(Content, &mut BufReader<File>, &Device) -> Loaded;
+
 pub enum Load {
-    Safetensors(fn(Value, VarBuilder) -> Loaded),
-    Gguf(fn(Content, &mut BufReader<File>, &Device) -> Loaded),
+    Safetensors(LoadSafetensors),
+    Gguf(LoadGguf),
 }
 
+/// candle's implementation of one architecture for one file format. candle has separate code for
+/// safetensors and for GGUF, and calls the latter its quantized models.
 pub struct Family {
+    /// The architecture's name.
     pub name: &'static str,
     pub load: Load,
-    /// Whether it takes prompts of several sequences at once.
-    pub batches: bool,
-    /// Whether its cache cannot be copied, so that a depth is computed again before each pass.
+    /// Whether the model has no snapshots of its cache, so that a test's depth must be computed again
+    /// before each pass.
     pub refills_depth: bool,
-    /// On the CPU.
-    pub flash_attention: bool,
-    /// On the CPU, single steps go to a cache of their own, which later prompts do not read. It is
-    /// allocated for this many positions at loading, doubles when it is full, and never shrinks.
+    /// Whether the model uses flash attention on the CPU. None uses it on a GPU.
+    pub has_cpu_flash_attention: bool,
+    /// This is `Some` if, on the CPU, single tokens go to a separate cache that later prompts do not
+    /// read. That cache is allocated for this many positions when the model is loaded, doubles when
+    /// it is full, and never shrinks.
     pub step_cache: Option<Tokens>,
-    /// Whether single steps keep to the model's sliding window. No family's prompts do.
+    /// Whether the model applies its sliding window correctly when it is fed one token at a time. No
+    /// family does so for longer batches.
     pub decodes_in_window: bool,
-    /// Quantized models know only f32. candle's qwen2, gemma3 and phi3 would compute the rope's
-    /// angles in bf16 too, which cannot tell position 256 from 257.
+    /// Whether the model can compute in bf16 on a GPU. The GGUF models know only f32. candle's qwen2,
+    /// gemma3 and phi3 would compute RoPE's angles in bf16 too, which cannot tell position 256 from 257.
     pub runs_in_bf16: bool,
+    /// The length of the model's RoPE tables, if candle fixes that length.
     pub max_positions: Option<Tokens>,
 }
 
-const fn family(name: &'static str, load: Load) -> Family {
-    Family {
-        name,
-        // The quantized output head rejects the strided rows that a batch of prompts leaves.
-        batches: matches!(load, Load::Safetensors(_)),
-        load,
-        refills_depth: false,
-        flash_attention: false,
-        step_cache: None,
-        decodes_in_window: false,
-        runs_in_bf16: false,
-        max_positions: None,
+impl Family {
+    /// Returns a family that has none of the special cases.
+    const fn plain(name: &'static str, load: Load) -> Self {
+        Self {
+            name,
+            load,
+            refills_depth: false,
+            has_cpu_flash_attention: false,
+            step_cache: None,
+            decodes_in_window: false,
+            runs_in_bf16: false,
+            max_positions: None,
+        }
+    }
+
+    pub fn format(&self) -> Format {
+        match self.load {
+            Load::Safetensors(_) => Format::Safetensors,
+            Load::Gguf(_) => Format::Gguf,
+        }
+    }
+
+    /// Whether the model can run with `-np` above 1. A GGUF model cannot: the last tokens of several
+    /// prompts are not contiguous in memory, and its quantized output head rejects such input.
+    pub fn takes_several_sequences(&self) -> bool {
+        self.format() == Format::Safetensors
     }
 }
 
-/// `copied` models are rewound by snapshot, and `refilled` ones by feeding the depth again.
 pub static FAMILIES: [Family; 10] = [
+    Family { runs_in_bf16: true, ..Family::plain("llama", Load::Safetensors(load_llama)) },
+    Family { runs_in_bf16: true, ..Family::plain("mistral", Load::Safetensors(load_mistral)) },
+    Family::plain("qwen2", Load::Safetensors(load_qwen2)),
     Family {
+        has_cpu_flash_attention: true,
         runs_in_bf16: true,
-        ..family(
-            "llama",
-            Load::Safetensors(|config, weights| {
-                let config = parse::<llama::LlamaConfig>(config)?.into_config(false);
-                let cache = llama::Cache::new(true, weights.dtype(), &config, weights.device())?;
-                let pair = (llama::Llama::load(weights, &config)?, cache);
-                copied(pair, |(model, cache), tokens, position| {
-                    model.forward(tokens, position, cache)
-                })
-            }),
-        )
-    },
-    Family {
-        runs_in_bf16: true,
-        ..family(
-            "mistral",
-            Load::Safetensors(|config, weights| {
-                copied(mistral::Model::new(&parse(config)?, weights)?, mistral::Model::forward)
-            }),
-        )
-    },
-    family(
-        "qwen2",
-        Load::Safetensors(|config, weights| {
-            copied(
-                qwen2::ModelForCausalLM::new(&parse(config)?, weights)?,
-                qwen2::ModelForCausalLM::forward,
-            )
-        }),
-    ),
-    Family {
-        flash_attention: true,
-        runs_in_bf16: true,
-        ..family(
-            "qwen3",
-            Load::Safetensors(|config, weights| {
-                copied(
-                    qwen3::ModelForCausalLM::new(&parse(config)?, weights)?,
-                    qwen3::ModelForCausalLM::forward,
-                )
-            }),
-        )
+        ..Family::plain("qwen3", Load::Safetensors(load_qwen3))
     },
     Family {
         decodes_in_window: true,
         refills_depth: true,
-        ..family(
-            "gemma3",
-            Load::Safetensors(|config, weights| {
-                let model = gemma3::Model::new(false, &parse(config)?, weights)?;
-                refilled(model, gemma3::Model::forward, gemma3::Model::clear_kv_cache, None)
-            }),
-        )
+        ..Family::plain("gemma3", Load::Safetensors(load_gemma3))
     },
-    family(
-        "phi3",
-        Load::Safetensors(|config, weights| {
-            copied(phi3::Model::new(&parse(config)?, weights)?, phi3::Model::forward)
-        }),
-    ),
+    Family::plain("phi3", Load::Safetensors(load_phi3)),
     Family {
         max_positions: Some(Tokens(quantized_llama::MAX_SEQ_LEN as u32)),
-        ..family(
-            "llama",
-            Load::Gguf(|content, file, device| {
-                copied(
-                    rope::load_llama(content, file, device)?,
-                    quantized_llama::ModelWeights::forward,
-                )
-            }),
-        )
+        ..Family::plain("llama", Load::Gguf(load_llama_gguf))
     },
+    Family { refills_depth: true, ..Family::plain("qwen2", Load::Gguf(load_qwen2_gguf)) },
     Family {
-        refills_depth: true,
-        ..family(
-            "qwen2",
-            Load::Gguf(|content, file, device| {
-                use quantized_qwen2::ModelWeights as Model;
-                refilled(
-                    Model::from_gguf(content, file, device)?,
-                    Model::forward,
-                    Model::clear_kv_cache,
-                    None,
-                )
-            }),
-        )
-    },
-    Family {
-        flash_attention: true,
+        has_cpu_flash_attention: true,
         step_cache: Some(Tokens(4096)),
         refills_depth: true,
-        ..family(
-            "qwen3",
-            Load::Gguf(|mut content, file, device| {
-                use quantized_qwen3::ModelWeights as Model;
-                // This asks for the rope's angles in f32. In candle's default of f16 they are off
-                // by up to half a radian at position 1,024, and by more after it.
-                content.metadata.insert("general.dtype".into(), gguf_file::Value::U32(0));
-                refilled(
-                    Model::from_gguf(content, file, device)?,
-                    Model::forward,
-                    Model::clear_kv_cache,
-                    Some(Model::clone),
-                )
-            }),
-        )
+        ..Family::plain("qwen3", Load::Gguf(load_qwen3_gguf))
     },
-    family(
-        "phi3",
-        Load::Gguf(|mut content, file, device| {
-            use quantized_phi3::ModelWeights as Model;
-            // This model does not know of tied heads.
-            let embedding = &content.tensor_infos[EMBEDDING];
-            let tied_head = TensorInfo { shape: embedding.shape.clone(), ..*embedding };
-            content.tensor_infos.entry(HEAD.into()).or_insert(tied_head);
-            copied(Model::from_gguf(false, content, file, device)?, Model::forward)
-        }),
-    ),
+    Family::plain("phi3", Load::Gguf(load_phi3_gguf)),
 ];
 
+/// Some constructors ask whether to use the flash attention of a CUDA crate that we do not build.
+const CUDA_FLASH_ATTENTION: bool = false;
+
+/// Reads config.json into the struct that one of candle's models has for it.
 fn parse<T: DeserializeOwned>(config: Value) -> Result<T> {
     serde_json::from_value(config)
         .map_err(|cause| candle_core::Error::Msg(format!("config.json: {cause}")))
 }
 
-type Forward<M> = fn(&mut M, &Tensor, usize) -> Result<Tensor>;
-
-struct Adapter<M> {
-    model: M,
-    forward: Forward<M>,
-    /// Given for a model without snapshots.
-    reset: Option<fn(&mut M)>,
-    copy: Option<fn(&M) -> M>,
+fn load_llama(config: Value, weights: VarBuilder) -> Loaded {
+    let config = parse::<llama::LlamaConfig>(config)?.into_config(CUDA_FLASH_ATTENTION);
+    let use_kv_cache = true;
+    let cache = llama::Cache::new(use_kv_cache, weights.dtype(), &config, weights.device())?;
+    let model = llama::Llama::load(weights, &config)?;
+    // Unlike the other models, this one takes its cache as an argument.
+    Ok(with_snapshots((model, cache), |(model, cache), tokens, position| {
+        model.forward(tokens, position, cache)
+    }))
 }
 
-fn copied<M: Clone + 'static>(model: M, forward: Forward<M>) -> Loaded {
-    Ok(Box::new(Adapter { model, forward, reset: None, copy: Some(M::clone) }))
+fn load_mistral(config: Value, weights: VarBuilder) -> Loaded {
+    let model = mistral::Model::new(&parse(config)?, weights)?;
+    Ok(with_snapshots(model, mistral::Model::forward))
 }
 
-fn refilled<M: 'static>(
-    model: M,
-    forward: Forward<M>,
-    reset: fn(&mut M),
-    copy: Option<fn(&M) -> M>,
-) -> Loaded {
-    Ok(Box::new(Adapter { model, forward, reset: Some(reset), copy }))
+fn load_qwen2(config: Value, weights: VarBuilder) -> Loaded {
+    let model = qwen2::ModelForCausalLM::new(&parse(config)?, weights)?;
+    Ok(with_snapshots(model, qwen2::ModelForCausalLM::forward))
 }
 
-impl<M: 'static> Adapter<M> {
-    fn copy(&self) -> Option<Box<dyn Network>> {
-        Some(Box::new(Self { model: self.copy?(&self.model), ..*self }))
-    }
+fn load_qwen3(config: Value, weights: VarBuilder) -> Loaded {
+    let model = qwen3::ModelForCausalLM::new(&parse(config)?, weights)?;
+    Ok(with_snapshots(model, qwen3::ModelForCausalLM::forward))
 }
 
-impl<M: 'static> Network for Adapter<M> {
-    fn forward(&mut self, tokens: &Tensor, position: usize) -> Result<Tensor> {
-        (self.forward)(&mut self.model, tokens, position)
-    }
+fn load_gemma3(config: Value, weights: VarBuilder) -> Loaded {
+    let model = gemma3::Model::new(CUDA_FLASH_ATTENTION, &parse(config)?, weights)?;
+    Ok(with_reset(model, gemma3::Model::forward, gemma3::Model::clear_kv_cache))
+}
 
-    fn snapshot(&self) -> Option<Box<dyn Network>> {
-        self.reset.is_none().then(|| self.copy())?
-    }
+fn load_phi3(config: Value, weights: VarBuilder) -> Loaded {
+    let model = phi3::Model::new(&parse(config)?, weights)?;
+    Ok(with_snapshots(model, phi3::Model::forward))
+}
 
-    fn reset(&mut self) {
-        self.reset.inspect(|reset| reset(&mut self.model));
-    }
+fn load_llama_gguf(content: Content, file: &mut BufReader<File>, device: &Device) -> Loaded {
+    let model = rope::load_llama(content, file, device)?;
+    Ok(with_snapshots(model, quantized_llama::ModelWeights::forward))
+}
 
-    fn preallocation(&self) -> Option<Box<dyn Network>> {
-        self.reset.and_then(|_| self.copy())
-    }
+fn load_qwen2_gguf(content: Content, file: &mut BufReader<File>, device: &Device) -> Loaded {
+    use quantized_qwen2::ModelWeights;
+    let model = ModelWeights::from_gguf(content, file, device)?;
+    Ok(with_reset(model, ModelWeights::forward, ModelWeights::clear_kv_cache))
+}
+
+fn load_qwen3_gguf(mut content: Content, file: &mut BufReader<File>, device: &Device) -> Loaded {
+    use quantized_qwen3::ModelWeights;
+    // A `general.dtype` of 0 makes candle compute RoPE's angles in f32. In its default of f16 they
+    // are off by up to half a radian at position 1,024, and by more after that.
+    content.metadata.insert("general.dtype".into(), gguf_file::Value::U32(0));
+    let model = ModelWeights::from_gguf(content, file, device)?;
+    Ok(with_preallocated_cache(model, ModelWeights::forward, ModelWeights::clear_kv_cache))
+}
+
+fn load_phi3_gguf(mut content: Content, file: &mut BufReader<File>, device: &Device) -> Loaded {
+    use quantized_phi3::ModelWeights;
+    // This model always asks for an output head. If the file ties the head to the embedding table,
+    // we add an entry for the head that points at the table's data.
+    let embedding = &content.tensor_infos[EMBEDDING];
+    let tied_head = TensorInfo { shape: embedding.shape.clone(), ..*embedding };
+    content.tensor_infos.entry(OUTPUT_HEAD.into()).or_insert(tied_head);
+    let model = ModelWeights::from_gguf(CUDA_FLASH_ATTENTION, content, file, device)?;
+    Ok(with_snapshots(model, ModelWeights::forward))
 }

@@ -1,7 +1,7 @@
-//! Checks that candle computes the model that a GGUF describes, which is what llama.cpp computes.
+//! Checks that candle would compute the same model from a GGUF as llama.cpp does.
 //!
-//! candle's models read the keys and tensors that they know, and pass over the rest in silence.
-//! So each one must be listed here, or the file is refused.
+//! candle's models read the keys and tensors that they know, and silently ignore the rest.
+//! So a file is refused unless every one of its keys and tensors is accounted for here.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use candle_core::{Result, bail};
 use super::attention_shape::AttentionShape;
 use crate::units::Tokens;
 
-/// Keys that each of candle's models reads.
+/// Each of candle's models reads these keys.
 const APPLIED_KEYS: [&str; 7] = [
     "block_count",
     "context_length",
@@ -22,8 +22,8 @@ const APPLIED_KEYS: [&str; 7] = [
     "attention.layer_norm_rms_epsilon",
 ];
 
-/// Keys that change nothing in the logits that llama.cpp gives for these architectures.
-const INERT_KEYS: [&str; 7] = [
+/// These keys change nothing in the logits that llama.cpp gives for these architectures.
+const HARMLESS_KEYS: [&str; 7] = [
     "vocab_size",
     "pooling_type",
     "tensor_data_layout",
@@ -33,25 +33,28 @@ const INERT_KEYS: [&str; 7] = [
     "rope.scaling.original_context_length",
 ];
 
-/// Where a GGUF names none, and always in candle's phi3.
+/// This RoPE frequency base applies if a GGUF names none. candle's phi3 always uses it.
 const DEFAULT_ROPE_BASE: f64 = 10_000.0;
 
+/// This optional tensor holds a divisor for each RoPE frequency, as in Llama 3.1.
 pub const ROPE_FREQS: &str = "rope_freqs.weight";
 pub const EMBEDDING: &str = "token_embd.weight";
-pub const HEAD: &str = "output.weight";
+pub const OUTPUT_HEAD: &str = "output.weight";
 
 /// The sizes of a model that candle can run.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub layers: u32,
+    /// The number of tokens in the vocabulary.
     pub vocabulary: u32,
     pub attention: AttentionShape,
-    /// llama.cpp ignores it in these architectures, and so does candle.
+    /// The sliding window that the GGUF names. Both engines ignore it for these architectures.
     pub window: Option<Tokens>,
 }
 
-/// The keys of one architecture, named without its prefix.
+/// Reads a GGUF's metadata keys by their short names: `block_count` for `llama.block_count`.
 pub struct Keys<'a> {
+    /// The GGUF's header, as candle parses it.
     pub content: &'a Content,
     pub architecture: &'a str,
 }
@@ -71,6 +74,7 @@ impl Keys<'_> {
         }
     }
 
+    /// Reads a key that must be present and above 0.
     pub fn size(&self, key: &str) -> Result<u32> {
         match self.get(key) {
             Some(Value::U32(size)) if *size > 0 => Ok(*size),
@@ -78,7 +82,7 @@ impl Keys<'_> {
         }
     }
 
-    /// The width of an attention head in candle's model. Only its qwen3 reads that from a key.
+    /// Returns the width that candle gives an attention head. Only its qwen3 reads that from a key.
     pub fn head_width(&self) -> Result<u32> {
         if self.architecture == "qwen3" {
             return self.size("attention.key_length");
@@ -101,7 +105,8 @@ impl Keys<'_> {
         }
     }
 
-    /// The key that llama.cpp takes the factor from. The second is its older name.
+    /// Returns the key from which llama.cpp takes the RoPE scaling factor. Older files call that key
+    /// `rope.scale_linear`.
     fn rope_factor_key(&self) -> &'static str {
         match self.get("rope.scaling.factor") {
             Some(_) => "rope.scaling.factor",
@@ -109,7 +114,8 @@ impl Keys<'_> {
         }
     }
 
-    /// By how much positions are stretched. To llama.cpp, a factor of 0 means none.
+    /// Returns the factor by which RoPE scaling stretches the context, which is 1 without scaling.
+    /// llama.cpp takes a stored factor of 0 to mean no scaling.
     pub fn rope_factor(&self) -> Result<f64> {
         match self.number(self.rope_factor_key())? {
             Some(factor) if factor != 0.0 && self.rope_scaling_type()? != "none" => Ok(factor),
@@ -117,19 +123,21 @@ impl Keys<'_> {
         }
     }
 
-    /// The key may be absent, or have the one value that candle's model computes with.
-    fn require(&self, key: &str, computed: f64) -> Result<()> {
+    /// Fails if the key is present with another value than `assumed`, which candle's model always uses.
+    fn require(&self, key: &str, assumed: f64) -> Result<()> {
         let architecture = self.architecture;
         match self.number(key)? {
-            Some(found) if found != computed => bail!(
-                "{architecture}.{key} is {found}, and candle's {architecture} always takes {computed}"
+            Some(found) if found != assumed => bail!(
+                "{architecture}.{key} is {found}, and candle's {architecture} always takes {assumed}"
             ),
             _ => Ok(()),
         }
     }
 
+    /// The only scaling that we can apply is the linear kind in llama, which `rope.rs` adds.
     fn check_rope_scaling(&self) -> Result<()> {
-        let (architecture, kind) = (self.architecture, self.rope_scaling_type()?);
+        let architecture = self.architecture;
+        let kind = self.rope_scaling_type()?;
         if self.rope_factor()? == 1.0 || (architecture == "llama" && kind == "linear") {
             return Ok(());
         }
@@ -137,15 +145,17 @@ impl Keys<'_> {
         bail!("candle's {architecture} has no {kind} rope scaling ({architecture}.{key})")
     }
 
+    /// Fails if the key's value would make llama.cpp compute something that candle does not.
     fn check(&self, key: &str) -> Result<()> {
         let architecture = self.architecture;
         match key {
-            _ if APPLIED_KEYS.contains(&key) || INERT_KEYS.contains(&key) => Ok(()),
+            _ if APPLIED_KEYS.contains(&key) || HARMLESS_KEYS.contains(&key) => Ok(()),
             "attention.key_length" | "attention.value_length" | "rope.dimension_count" => {
                 self.require(key, self.head_width()?.into())
             }
             "rope.freq_base" if architecture == "phi3" => self.require(key, DEFAULT_ROPE_BASE),
-            "rope.freq_base" => self.rope_base().map(drop),
+            // The other models apply any base, so it need only have the right type.
+            "rope.freq_base" => self.rope_base().map(|_base| ()),
             "rope.scaling.type" | "rope.scaling.factor" | "rope.scale_linear" => {
                 self.check_rope_scaling()
             }
@@ -156,7 +166,7 @@ impl Keys<'_> {
     }
 }
 
-/// The tensors that candle's model reads in each layer, after `blk.N.`.
+/// Returns the tensors that candle's model reads in each layer, without their prefix `blk.N.`.
 fn layer_tensors(architecture: &str) -> Vec<&'static str> {
     let mut names = vec![
         "attn_norm.weight",
@@ -178,10 +188,11 @@ fn layer_tensors(architecture: &str) -> Vec<&'static str> {
     names
 }
 
+/// Fails if the GGUF lacks a tensor that candle reads, or has one that candle would not read.
 fn check_tensors(content: &Content, architecture: &str, layers: u32) -> Result<()> {
     let mut unread: BTreeSet<&str> = content.tensor_infos.keys().map(String::as_str).collect();
-    // Without a head of its own, a model uses its embedding.
-    unread.remove(HEAD);
+    // These two are optional. A model without an output head uses its embedding table for that.
+    unread.remove(OUTPUT_HEAD);
     if architecture == "llama" {
         unread.remove(ROPE_FREQS);
     }
@@ -204,7 +215,8 @@ fn check_tensors(content: &Content, architecture: &str, layers: u32) -> Result<(
     }
 }
 
-/// Fails with the name of the first tensor or key that candle would not follow.
+/// Returns the model's sizes, or fails with the name of the first tensor or key that candle would
+/// not follow.
 pub fn inspect(content: &Content, architecture: &str) -> Result<Shape> {
     let keys = Keys { content, architecture };
     let layers = keys.size("block_count")?;

@@ -1,252 +1,232 @@
-//! Times the tracing spans of candle's models.
+//! Lists and times candle's kernels by the `tracing` spans of its models.
+//!
+//! Each interval from one span event to the next counts as a kernel. The spans that are open during
+//! the interval give its operation and its role.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::ops::Range;
 use std::time::Instant;
 
-use candle_core::Device;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Event, Metadata, Subscriber};
-
-use crate::engine::{Engine, Observer};
+use super::spans::{SpanEvent, SpanRecorder};
+use crate::engine::observer::Observer;
+use crate::engine::traits::Engine;
 use crate::error::Result;
 use crate::model::Matrix;
 use crate::native::tensor::TensorType;
 use crate::record::{Kernel, Listing, Method, Role, Work};
 use crate::units::{Bytes, Tokens};
 
-/// The spans that are one operation, by ggml's names for it.
-const OPERATIONS: [(&str, &str); 5] = [
-    ("linear", PRODUCT),
-    ("qmatmul", PRODUCT),
-    ("rms-norm", "RMS_NORM+MUL"),
-    ("attn-rot", "ROPE"),
-    ("embedding", "GET_ROWS"),
-];
-const PRODUCT: &str = "MUL_MAT";
-const UNCOVERED: &str = "(no span)";
-
-#[derive(Default)]
-struct Log {
-    /// Of each span, by its id less one.
-    names: Vec<&'static str>,
-    /// When a span was entered, with its name, or left.
-    events: Vec<(Instant, Option<&'static str>)>,
-    /// A GPU, which must be waited for or only the launches would be timed.
-    device: Option<Device>,
-}
-
-#[derive(Clone, Default)]
-pub struct Spans {
-    is_on: Arc<AtomicBool>,
-    log: Arc<Mutex<Log>>,
-}
-
-impl Spans {
-    /// A span reports to the subscriber that it was made under, so the model must be loaded in here.
-    pub fn around<T>(&self, load: impl FnOnce() -> T) -> T {
-        tracing::dispatcher::with_default(&Dispatch::new(self.clone()), load)
-    }
-
-    pub fn wait_for(&self, device: &Device) {
-        self.log().device = Some(device.clone()).filter(|device| !device.is_cpu());
-    }
-
-    fn log(&self) -> MutexGuard<'_, Log> {
-        self.log.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn note(&self, entered: Option<&Id>) {
-        if self.is_on.load(Ordering::Relaxed) {
-            let mut log = self.log();
-            // The step's own wait reports a device that fails.
-            let _ = log.device.as_ref().map(Device::synchronize);
-            let name = entered.map(|id| log.names[id.into_u64() as usize - 1]);
-            log.events.push((Instant::now(), name));
-        }
-    }
-
-    fn start(&self, expected: usize) {
-        self.log().events = Vec::with_capacity(expected);
-        self.is_on.store(true, Ordering::Relaxed);
-    }
-
-    fn stop(&self) -> Vec<(Instant, Option<&'static str>)> {
-        self.is_on.store(false, Ordering::Relaxed);
-        std::mem::take(&mut self.log().events)
-    }
-}
-
-impl Subscriber for Spans {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_span()
-    }
-
-    fn new_span(&self, span: &Attributes<'_>) -> Id {
-        let mut log = self.log();
-        log.names.push(span.metadata().name());
-        Id::from_u64(log.names.len() as u64)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn event(&self, _: &Event<'_>) {}
-
-    fn enter(&self, span: &Id) {
-        self.note(Some(span));
-    }
-
-    fn exit(&self, _: &Id) {
-        self.note(None);
-    }
-}
+// Operations get ggml's names, so that the profiles of both engines can be compared.
+const MATMUL: &str = "MUL_MAT";
+const RMS_NORM: &str = "RMS_NORM+MUL";
 
 pub struct SpanObserver {
-    spans: Spans,
+    recorder: SpanRecorder,
+    /// The name of the device that runs the model.
     device: String,
-    /// In the order in which a pass multiplies by them, and in the type that candle holds.
+    /// The model's weight matrices, in the order in which a forward call multiplies by them. Each has
+    /// the type that candle holds it in.
     matrices: Vec<Matrix>,
-    /// What the cache holds for each token of one sequence.
+    /// The size of the KV cache for one token of one sequence.
     cache_per_token: Bytes,
     sequences: u32,
-    /// The most tokens in a pass; `None` is a whole prompt.
-    chunk: Option<Tokens>,
-    /// Beyond this, some layers' caches stop growing.
+    /// The most tokens in one forward call. With `None`, a whole prompt is one call.
+    ubatch: Option<Tokens>,
+    /// The model's sliding window. Beyond it, the caches of some layers stop growing.
     window: Option<Tokens>,
 }
 
 impl SpanObserver {
     pub fn new(
-        spans: Spans,
+        recorder: SpanRecorder,
         mut matrices: Vec<Matrix>,
         engine: &dyn Engine,
         window: Option<Tokens>,
     ) -> Result<Self> {
         let effective = engine.effective();
+        // candle converts weights that are not quantized to the type that it computes in.
         let number_type: TensorType = effective.compute_type.parse()?;
-        for matrix in matrices.iter_mut().filter(|matrix| !matrix.tensor.kind.is_quantized()) {
-            matrix.tensor.kind = number_type;
+        for matrix in &mut matrices {
+            if !matrix.tensor.kind.is_quantized() {
+                matrix.tensor.kind = number_type;
+            }
         }
-        let cached = matrices.iter().map(|matrix| match (matrix.name(), matrix.shape()) {
-            ("attn_k" | "attn_v", (_, rows)) => rows,
-            ("attn_qkv", (queries, rows)) => rows.saturating_sub(queries),
-            _ => 0,
-        });
+        let cached_values = matrices.iter().map(values_cached_per_token).sum();
         Ok(Self {
-            spans,
+            recorder,
+            // candle runs on a single device, so this collects one name.
             device: effective.working().map(|placed| placed.device.as_str()).collect(),
-            cache_per_token: number_type.size_of(cached.sum()),
+            cache_per_token: number_type.size_of(cached_values),
             matrices,
             sequences: engine.capabilities().sequences,
-            chunk: effective.n_ubatch,
+            ubatch: effective.n_ubatch,
             window,
         })
     }
 
-    /// What the time after each event was spent in.
-    fn stretches(&self) -> Vec<Kernel> {
-        let mut open = Vec::new();
-        let stretch = |entered: Option<&'static str>| {
-            match entered {
-                Some(name) => open.push(name),
-                None => drop(open.pop()),
+    /// Returns a kernel for the time before the first event, and one for the time after each event.
+    fn kernels_between(&self, events: &[SpanEvent]) -> Vec<Kernel> {
+        let mut open_spans = Vec::new();
+        let mut kernels = vec![self.kernel_inside(&open_spans)];
+        for event in events {
+            if let Some(name) = event.entered {
+                open_spans.push(name);
+            } else {
+                open_spans.pop();
             }
-            let role = open.iter().rev().find_map(|&name| match name {
-                "attn" => Some(Role::Attention),
-                "mlp" | "attn-mlp" => Some(Role::FeedForward),
-                "output" => Some(Role::OutputHead),
-                "embedding" => Some(Role::Embedding),
-                _ => None,
-            });
-            let op = OPERATIONS.iter().find(|(span, _)| open.last() == Some(span));
-            Kernel {
-                device: Some(self.device.clone()),
-                ..Kernel::new(op.map_or(UNCOVERED, |(_, op)| op), role.unwrap_or(Role::Other))
-            }
-        };
-        let entered = self.spans.stop().into_iter().map(|(_, entered)| entered);
-        [None].into_iter().chain(entered).map(stretch).collect()
+            kernels.push(self.kernel_inside(&open_spans));
+        }
+        kernels
     }
 
-    /// Spans name no weights, but a model that has one for every product takes them in order.
-    fn name_products(&self, kernels: &mut [Kernel], passes: &[Tokens]) {
-        let products = kernels.iter().filter(|kernel| kernel.op == PRODUCT).count();
-        if products != passes.len() * self.matrices.len() {
+    /// `open_spans` holds the spans' names, with the innermost last.
+    fn kernel_inside(&self, open_spans: &[&str]) -> Kernel {
+        let op = match open_spans.last().copied() {
+            Some("linear" | "qmatmul") => MATMUL,
+            Some("rms-norm") => RMS_NORM,
+            Some("attn-rot") => "ROPE",
+            Some("embedding") => "GET_ROWS",
+            _ => "(no span)",
+        };
+        Kernel { device: Some(self.device.clone()), ..Kernel::new(op, role_inside(open_spans)) }
+    }
+
+    /// Splits a step's positions into those of each forward call.
+    fn ubatches(&self, positions: &Range<Tokens>) -> Vec<Range<Tokens>> {
+        let size = self.ubatch.unwrap_or(positions.end);
+        let mut ubatches = Vec::new();
+        for start in (positions.start.0..positions.end.0).step_by(size.count()).map(Tokens) {
+            ubatches.push(start..(start + size).min(positions.end));
+        }
+        ubatches
+    }
+
+    /// Spans do not say which weights they use. But if every matmul has a span, then the order of the
+    /// spans is the order of `self.matrices`, once for each forward call.
+    fn match_kernels_to_matrices(&self, kernels: &mut [Kernel], ubatches: &[Range<Tokens>]) {
+        let matmuls = kernels.iter().filter(|kernel| kernel.op == MATMUL).count();
+        if matmuls != ubatches.len() * self.matrices.len() {
             return;
         }
-        let mut due = passes
-            .iter()
-            .flat_map(|pass| self.matrices.iter().map(move |it| (it, pass)))
-            .peekable();
-        let mut last: Option<&Matrix> = None;
-        for kernel in kernels {
-            let Some((matrix, pass)) = due.next_if(|_| kernel.op == PRODUCT) else {
-                // A norm opens the part that follows it.
-                let next = due.peek().map(|(matrix, _)| *matrix);
-                let is_inside =
-                    next.zip(last).is_some_and(|(next, last)| next.role() == last.role());
-                let near = if is_inside || kernel.op.starts_with("RMS") { next } else { last };
-                if let Some(near) =
-                    near.filter(|near| [Role::Other, near.role()].contains(&kernel.role))
-                {
-                    (kernel.role, kernel.layer) = (near.role(), near.layer);
-                }
-                continue;
-            };
-            // The output head takes only the last token.
-            let tokens = if matrix.layer.is_some() { pass.0 } else { 1 } * self.sequences;
-            let work = Work {
-                bytes: matrix.bytes(),
-                operations: 2 * matrix.tensor.elements() * u64::from(tokens),
-                is_integer: matrix.tensor.kind.is_quantized(),
-            };
-            (kernel.role, kernel.layer, kernel.work) = (matrix.role(), matrix.layer, Some(work));
-            kernel.name = Some(matrix.tensor.name.clone());
-            kernel.stored_type = Some(matrix.tensor.kind.to_string());
-            kernel.shape = Some(matrix.tensor.shape.clone());
-            last = Some(matrix);
+        let mut expected = Vec::new();
+        for ubatch in ubatches {
+            for matrix in &self.matrices {
+                expected.push((matrix, ubatch.end - ubatch.start));
+            }
         }
+
+        let mut matmuls_seen = 0;
+        let mut previous_matrix = None;
+        for kernel in kernels {
+            if kernel.op == MATMUL {
+                let (matrix, tokens) = expected[matmuls_seen];
+                self.describe_matmul(kernel, matrix, tokens);
+                previous_matrix = Some(matrix);
+                matmuls_seen += 1;
+            } else {
+                let next_matrix = expected.get(matmuls_seen).map(|&(matrix, _)| matrix);
+                place_between_matmuls(kernel, previous_matrix, next_matrix);
+            }
+        }
+    }
+
+    /// Fills in a kernel that multiplies by `matrix`, in a forward call of `tokens` per sequence.
+    fn describe_matmul(&self, kernel: &mut Kernel, matrix: &Matrix, tokens: Tokens) {
+        // The output head, which is in no layer, takes only the last token of each sequence.
+        let per_sequence = if matrix.layer.is_some() { tokens.0 } else { 1 };
+        let input_rows = u64::from(per_sequence * self.sequences);
+        kernel.work = Some(Work {
+            bytes: matrix.bytes(),
+            operations: 2 * matrix.tensor.elements() * input_rows,
+            is_integer: matrix.tensor.kind.is_quantized(),
+        });
+        kernel.role = matrix.role();
+        kernel.layer = matrix.layer;
+        kernel.name = Some(matrix.tensor.name.clone());
+        kernel.stored_type = Some(matrix.tensor.kind.to_string());
+        kernel.shape = Some(matrix.tensor.shape.clone());
+    }
+
+    /// Returns the bytes of weights and cache that the forward calls read, if that can be known.
+    /// `end` is the position after the last of them.
+    fn bytes_read(&self, ubatches: &[Range<Tokens>], end: Tokens) -> Option<Bytes> {
+        // Experts that are stored as one tensor each are missing from `self.matrices`.
+        let is_dense = self.matrices.iter().any(|matrix| matrix.role() == Role::FeedForward);
+        let is_past_window = self.window.is_some_and(|window| end > window);
+        if !is_dense || is_past_window {
+            return None;
+        }
+        let weights: Bytes = self.matrices.iter().map(Matrix::bytes).sum();
+        let mut total = Bytes::ZERO;
+        for ubatch in ubatches {
+            let cached_tokens = u64::from(ubatch.end.0) * u64::from(self.sequences);
+            total += weights + Bytes(self.cache_per_token.0 * cached_tokens);
+        }
+        Some(total)
+    }
+}
+
+/// Returns how many of the matrix's outputs are keys or values, and so go into the KV cache.
+fn values_cached_per_token(matrix: &Matrix) -> u64 {
+    let (inputs, outputs) = matrix.shape();
+    match matrix.name() {
+        "attn_k" | "attn_v" => outputs,
+        // This matrix gives the queries too, and they are as wide as its input.
+        "attn_qkv" => outputs.saturating_sub(inputs),
+        _ => 0,
+    }
+}
+
+/// Returns the role of the innermost span that names a part of the model.
+fn role_inside(open_spans: &[&str]) -> Role {
+    for &name in open_spans.iter().rev() {
+        match name {
+            "attn" => return Role::Attention,
+            "mlp" | "attn-mlp" => return Role::FeedForward,
+            "output" => return Role::OutputHead,
+            "embedding" => return Role::Embedding,
+            _ => {}
+        }
+    }
+    Role::Other
+}
+
+/// Gives a kernel that is no matmul the role and the layer of the matmul before or after it.
+fn place_between_matmuls(kernel: &mut Kernel, previous: Option<&Matrix>, next: Option<&Matrix>) {
+    let is_inside_block = match (previous, next) {
+        (Some(previous), Some(next)) => previous.role() == next.role(),
+        _ => false,
+    };
+    // Between two blocks, a norm opens the next block, and anything else closes the previous one.
+    let neighbour = if is_inside_block || kernel.op == RMS_NORM { next } else { previous };
+    let Some(neighbour) = neighbour else { return };
+    // If the kernel's spans gave it another role, the spans are right.
+    if kernel.role == Role::Other || kernel.role == neighbour.role() {
+        kernel.role = neighbour.role();
+        kernel.layer = neighbour.layer;
     }
 }
 
 impl Observer for SpanObserver {
-    fn start_listing(&mut self) -> Result<()> {
-        self.start_timing(0)
-    }
-
-    fn listing(&mut self, step: std::ops::Range<Tokens>) -> Result<Listing> {
-        let chunk = self.chunk.unwrap_or(step.end).0;
-        let ends = Vec::from_iter(
-            (step.start.0..step.end.0)
-                .step_by(chunk as usize)
-                .map(|start| (start, (start + chunk).min(step.end.0))),
-        );
-        let mut kernels = self.stretches();
-        self.name_products(
-            &mut kernels,
-            &Vec::from_iter(ends.iter().map(|(start, end)| Tokens(end - start))),
-        );
-
-        let weights: Bytes = self.matrices.iter().map(Matrix::bytes).sum();
-        let cells = |end: u32| u64::from(end) * u64::from(self.sequences);
-        let bytes =
-            ends.iter().map(|&(_, end)| weights + Bytes(self.cache_per_token.0 * cells(end))).sum();
-        // Experts that are stored one by one are not among the matrices.
-        let is_dense = self.matrices.iter().any(|matrix| matrix.role() == Role::FeedForward);
-        let bytes = Some(bytes).filter(|_| is_dense && self.window.is_none_or(|it| step.end <= it));
-        let method =
-            if self.spans.log().device.is_some() { Method::Synchronized } else { Method::Spans };
-        Ok(Listing { method, kernels, bytes })
-    }
-
-    fn start_timing(&mut self, expected: usize) -> Result<()> {
-        self.spans.start(expected);
+    fn start_kernel_list(&mut self) -> Result<()> {
+        self.recorder.start(0);
         Ok(())
     }
 
-    fn boundaries(&mut self) -> Result<Vec<Instant>> {
-        Ok(self.spans.stop().into_iter().map(|(time, _)| time).collect())
+    fn finish_kernel_list(&mut self, positions: Range<Tokens>) -> Result<Listing> {
+        let ubatches = self.ubatches(&positions);
+        let mut kernels = self.kernels_between(&self.recorder.stop());
+        self.match_kernels_to_matrices(&mut kernels, &ubatches);
+        let method =
+            if self.recorder.waits_for_gpu() { Method::Synchronized } else { Method::Spans };
+        Ok(Listing { method, kernels, bytes: self.bytes_read(&ubatches, positions.end) })
+    }
+
+    fn start_timing(&mut self, kernel_count: usize) -> Result<()> {
+        self.recorder.start(kernel_count);
+        Ok(())
+    }
+
+    fn finish_timing(&mut self) -> Result<Vec<Instant>> {
+        Ok(self.recorder.stop().into_iter().map(|event| event.time).collect())
     }
 }

@@ -1,4 +1,8 @@
-//! Gives candle's quantized llama the rope frequencies that its GGUF describes.
+//! Makes candle's GGUF llama use the RoPE scaling that the GGUF describes.
+//!
+//! RoPE (rotary position embedding) rotates each pair of values in a head by an angle: the position
+//! times that pair's frequency. candle computes tables of those angles' sines and cosines from the
+//! frequency base alone. For a model that scales its frequencies, such as Llama 3.1, we overwrite them.
 
 use std::io::{Read, Seek};
 
@@ -9,6 +13,7 @@ use candle_transformers::models::quantized_llama::{MAX_SEQ_LEN, ModelWeights};
 use super::gguf::{Keys, ROPE_FREQS};
 use crate::native::rope_tables;
 
+/// Loads the model, and corrects its RoPE tables if the GGUF scales the frequencies.
 pub fn load_llama(
     content: Content,
     file: &mut (impl Read + Seek),
@@ -29,17 +34,19 @@ pub fn load_llama(
         angles.extend(frequencies.iter().map(|frequency| position as f32 * frequency));
     }
     let angles = Tensor::from_vec(angles, (MAX_SEQ_LEN, pairs), device)?;
-    // This writes in place, and so reaches every layer.
+    // All layers share these two tensors, so writing into them in place corrects every layer.
     tables.cos.slice_set(&angles.cos()?, 0, 0)?;
     tables.sin.slice_set(&angles.sin()?, 0, 0)?;
     Ok(model)
 }
 
-/// The angle by which each pair of values turns from one position to the next. It is `None` where
-/// candle's own, which follows from the base alone, is right.
+/// Returns the angle by which each pair of values turns from one position to the next. The result is
+/// `None` if the GGUF has no scaling, so that candle's own tables are right.
 fn scaled_frequencies(keys: &Keys, file: &mut (impl Read + Seek)) -> Result<Option<Vec<f32>>> {
-    let (base, factor) = (keys.rope_base()?, keys.rope_factor()?);
+    let base = keys.rope_base()?;
+    let factor = keys.rope_factor()?;
     let pairs = keys.head_width()? as usize / 2;
+    // `factor` divides all frequencies alike, and the optional tensor has a divisor for each pair.
     let divisors: Vec<f32> = if keys.content.tensor_infos.contains_key(ROPE_FREQS) {
         keys.content.tensor(file, ROPE_FREQS, &Device::Cpu)?.dequantize(&Device::Cpu)?.to_vec1()?
     } else if factor != 1.0 {

@@ -1,203 +1,193 @@
-//! From the nodes of llama.cpp's graphs to kernels: what each is for, and what it has to do.
+//! Turns the nodes of llama.cpp's compute graphs into a kernel list, in which each kernel has a layer
+//! and a role, such as attention or feed-forward.
 
 use std::collections::HashSet;
 
-use crate::native::graph::{Node, Operand};
-use crate::native::tensor::{TensorInfo, TensorType};
-use crate::record::{Kernel, Role, Work};
-use crate::units::Bytes;
+use super::kernel_work::work_of;
+use super::stored_tensor::StoredTensor;
+use crate::native::graph::Node;
+use crate::native::tensor::TensorType;
+use crate::record::{Kernel, Role};
 
-/// Weights or a cache, by the names that llama.cpp gives them.
-struct Stored<'a> {
-    tensor: &'a TensorInfo,
-    name: &'a str,
-    layer: Option<u32>,
+pub struct GraphKernel {
+    pub kernel: Kernel,
+    /// Whether this is the first kernel of a graph. A step runs one graph for each micro-batch.
+    pub starts_graph: bool,
+    /// The role that follows from the kernel's own weights or cache, if it uses any.
+    own_role: Option<Role>,
 }
 
-impl<'a> Stored<'a> {
-    fn of(operand: &'a Operand) -> Option<Self> {
-        let tensor = Some(&operand.tensor).filter(|_| operand.is_leaf)?;
-        let whole = tensor.name.strip_suffix(".weight").unwrap_or(&tensor.name);
-        let (layer, name) = match (whole.strip_prefix("blk."), whole.rsplit_once("_l")) {
-            (Some(rest), _) => {
-                rest.split_once('.').map(|(layer, name)| (layer.parse().ok(), name))?
+/// Returns the kernels that `nodes` run as, in order. `has_fusion` says whether the back end runs an
+/// RMS norm and the multiplication after it as a single kernel.
+pub fn list_kernels(nodes: &[Node], has_fusion: bool) -> Vec<GraphKernel> {
+    let reader_counts = count_readers(nodes);
+    let mut kernels = Vec::new();
+    // A graph can start with nodes that compute nothing, such as views. Its first kernel comes later.
+    let mut starts_graph = false;
+    let mut index = 0;
+    while let Some(node) = nodes.get(index) {
+        starts_graph |= node.starts_graph;
+        if node.is_computed {
+            if has_fusion && fuses_with_next(nodes, index, reader_counts[index]) {
+                index += 1;
+                kernels.push(describe_fused(node, &nodes[index], starts_graph));
+            } else {
+                kernels.push(describe(node, starts_graph));
             }
-            (_, Some((name, layer))) if name.starts_with("cache_") => (layer.parse().ok(), name),
-            _ if whole != tensor.name || whole.ends_with(".bias") => (None, whole),
-            _ => return None,
-        };
-        Some(Self { tensor, name, layer })
+            starts_graph = false;
+        }
+        index += 1;
+    }
+    correct_own_roles(&mut kernels);
+    assign_roles_and_layers(&mut kernels);
+    kernels
+}
+
+/// Returns, for each node, how many times its result is the source of another node.
+fn count_readers(nodes: &[Node]) -> Vec<usize> {
+    let mut counts = vec![0; nodes.len()];
+    for node in nodes {
+        for source in node.sources.iter().flatten() {
+            if let Some(producer) = source.producer {
+                counts[producer] += 1;
+            }
+        }
+    }
+    counts
+}
+
+/// Whether the node at `index`, whose result has this many `readers`, runs in one kernel with the
+/// next node. This repeats the rule of ggml's CPU back end, which fuses only `RMS_NORM` with `MUL`.
+fn fuses_with_next(nodes: &[Node], index: usize, readers: usize) -> bool {
+    let norm = &nodes[index];
+    let Some(multiply) = nodes.get(index + 1) else { return false };
+    if norm.op != "RMS_NORM" || multiply.op != "MUL" || !multiply.is_computed {
+        return false;
+    }
+    // A fused kernel never writes the norm's result, so nothing else may need that result.
+    if !norm.is_private || readers != 1 {
+        return false;
     }
 
-    /// `None` for weights that any part of a model may have.
-    fn role(&self, node: &Node) -> Option<Role> {
-        let starts = |prefixes: &[&str]| prefixes.iter().any(|it| self.name.starts_with(it));
-        Some(match self.name {
-            "token_embd" if node.op == "GET_ROWS" => Role::Embedding,
-            _ if starts(&["token_embd", "output"]) && self.layer.is_none() => Role::OutputHead,
-            _ if starts(&["ssm_", "shortconv", "time_mix", "cache_r", "cache_s"]) => {
-                Role::Recurrent
-            }
-            name if name.contains("_exps") || starts(&["exp_probs"]) => Role::Experts,
-            name if starts(&["ffn_gate_inp"]) && !name.contains("shexp") => Role::Experts,
-            _ if starts(&["ffn_", "channel_mix"]) => Role::FeedForward,
-            _ if starts(&["attn_", "cache_"]) => Role::Attention,
-            _ => return None,
-        })
-    }
-}
-
-fn source(node: &Node, index: usize) -> Option<&Operand> {
-    node.sources.get(index)?.as_ref()
-}
-
-/// What it reads of weights and caches. A copy's destination is listed among its sources.
-fn stored(node: &Node) -> impl Iterator<Item = Stored<'_>> {
-    let read = if ["SET_ROWS", "CPY"].contains(&node.op.as_str()) { 1 } else { node.sources.len() };
-    node.sources.iter().take(read).flatten().filter_map(Stored::of)
-}
-
-fn work(node: &Node) -> Work {
-    let results = node.result.tensor.elements();
-    let all: Bytes = stored(node).map(|stored| stored.tensor.size()).sum();
-    let shape =
-        |index, axis: usize| source(node, index).map_or(1, |it| it.tensor.shape[axis].max(1));
-    let elements = |index| source(node, index).map_or(0, |it| it.tensor.elements());
-    let part = |some: u64, of: u64| Bytes(all.0 / of * some);
-    let (bytes, operations) = match (node.op.as_str(), node.attended) {
-        _ if results == 0 => (Bytes::ZERO, 0),
-        ("MUL_MAT", _) => (all, 2 * shape(0, 0) * results),
-        ("MUL_MAT_ID", _) => {
-            (part(node.experts.unwrap_or(shape(2, 0)), shape(0, 2)), 2 * shape(0, 0) * results)
-        }
-        ("GET_ROWS", _) => (stored(node).map(|it| it.tensor.kind.size_of(results)).sum(), 0),
-        ("ADD_ID", _) => (all.min(TensorType::F32.size_of(results)), results),
-        ("FLASH_ATTN_EXT", attended) => {
-            let room = shape(1, 1) * shape(1, 3);
-            let (pairs, cells) = attended.unwrap_or((shape(0, 1) * room, room));
-            // Latent attention's V is a view of its K.
-            let mut names = HashSet::new();
-            let caches =
-                stored(node).filter(|it| it.name.starts_with("cache_") && names.insert(it.name));
-            let bytes = caches.map(|cache| Bytes(cache.tensor.size().0 / room * cells)).sum();
-            (bytes, 2 * pairs * shape(0, 2) * (shape(1, 0) + shape(2, 0)))
-        }
-        ("SSM_CONV", _) => (all, 2 * shape(1, 0) * results),
-        // For each token, each element of the state is decayed, updated and read out.
-        ("SSM_SCAN", _) => (all, 5 * shape(0, 0) * elements(1)),
-        ("GATED_DELTA_NET", _) => (all, 7 * shape(0, 0) * elements(2)),
-        ("RWKV_WKV6" | "RWKV_WKV7" | "GATED_LINEAR_ATTN", _) => {
-            (all, 7 * shape(0, 0) * elements(0))
-        }
-        ("SET_ROWS" | "CPY" | "CONT" | "CONCAT", _) => (all, 0),
-        _ => (all, results),
-    };
-    let is_product = node.op.starts_with("MUL_MAT") || node.op == "FLASH_ATTN_EXT";
-    let is_integer = is_product && stored(node).any(|it| it.tensor.kind.is_quantized());
-    Work { bytes, operations, is_integer }
-}
-
-/// By the rule of ggml's CPU back end, which fuses nothing else.
-fn fuses_with_next(nodes: &[Node], index: usize, uses: &[usize]) -> bool {
-    let (norm, Some(product)) = (&nodes[index], nodes.get(index + 1)) else { return false };
-    let [Some(first), Some(second)] = [0, 1].map(|index| source(product, index)) else {
+    // One factor must be the norm's result, and the other is the scale.
+    let [Some(left), Some(right), ..] = multiply.sources.as_slice() else { return false };
+    let scale = if left.producer == Some(index) {
+        &right.tensor
+    } else if right.producer == Some(index) {
+        &left.tensor
+    } else {
         return false;
     };
-    let scale = match (first.producer == Some(index), second.producer == Some(index)) {
-        (true, _) => &second.tensor,
-        (_, true) => &first.tensor,
-        _ => return false,
-    };
-    (norm.op.as_str(), product.op.as_str()) == ("RMS_NORM", "MUL")
-        && product.is_computed
-        && norm.is_private
-        && uses[index] == 1
-        && norm.result.tensor.shape == product.result.tensor.shape
-        && [&norm.result.tensor, &product.result.tensor, scale]
-            .iter()
-            .all(|it| it.kind == TensorType::F32)
-        && scale.shape[0] == norm.result.tensor.shape[0]
+    let normed = &norm.result.tensor;
+    let scaled = &multiply.result.tensor;
+    let all_are_f32 = [normed, scaled, scale].iter().all(|tensor| tensor.kind == TensorType::F32);
+    all_are_f32 && normed.shape == scaled.shape && scale.shape[0] == normed.shape[0]
 }
 
-/// A kernel with the role and the layer that its own weights or cache give it, if they give any.
-fn describe(node: &Node) -> (Kernel, Option<Role>) {
-    let read = stored(node).next();
-    let touched = node.sources.iter().flatten().filter_map(Stored::of).next();
-    let result = &node.result.tensor;
-    let own_name = result.name.split(['-', ' ']).next().filter(|it| !it.starts_with("node_"));
-    let mut shape = read.as_ref().map_or(result, |stored| stored.tensor).shape.clone();
+/// Describes the kernel of a single node. Its final role and layer are assigned later.
+fn describe(node: &Node, starts_graph: bool) -> GraphKernel {
+    let mut kernel = Kernel {
+        device: Some(node.device.clone()),
+        work: Some(work_of(node)),
+        ..Kernel::new(&node.op, Role::Other)
+    };
+
+    // The type and the shape are those of the weights or cache that the node reads, if there are any.
+    if let Some(read) = StoredTensor::read_by(node).next() {
+        kernel.stored_type = Some(read.tensor.kind.to_string());
+        kernel.shape = Some(without_trailing_ones(&read.tensor.shape));
+    } else {
+        kernel.shape = Some(without_trailing_ones(&node.result.tensor.shape));
+    }
+
+    let mut own_role = None;
+    let mut name = result_name(node);
+    if let Some(used) = StoredTensor::first_used_by(node) {
+        own_role = used.role(node);
+        name = used.name;
+        kernel.layer = used.layer;
+    }
+    if !name.is_empty() {
+        kernel.name = Some(name.to_owned());
+    }
+    GraphKernel { kernel, starts_graph, own_role }
+}
+
+/// A fused kernel is described by its multiplication, since that node has the weights.
+fn describe_fused(norm: &Node, multiply: &Node, starts_graph: bool) -> GraphKernel {
+    let mut fused = describe(multiply, starts_graph);
+    fused.kernel.op = format!("{}+{}", norm.op, multiply.op);
+    if let Some(work) = &mut fused.kernel.work {
+        work.operations += work_of(norm).operations;
+    }
+    fused
+}
+
+/// Returns `Qcur` for a result that llama.cpp calls `Qcur-3` or `Qcur-3 (view)`. The name is empty
+/// for a result that has only ggml's automatic name, such as `node_17`.
+fn result_name(node: &Node) -> &str {
+    let name = node.result.tensor.name.split(['-', ' ']).next().unwrap_or_default();
+    if name.starts_with("node_") { "" } else { name }
+}
+
+/// ggml pads every shape to four axes with ones.
+fn without_trailing_ones(shape: &[u64]) -> Vec<u64> {
+    let mut shape = shape.to_vec();
     while shape.len() > 1 && shape.last() == Some(&1) {
         shape.pop();
     }
-    let kernel = Kernel {
-        name: touched
-            .as_ref()
-            .map(|it| it.name)
-            .or(own_name)
-            .filter(|it| !it.is_empty())
-            .map(str::to_owned),
-        stored_type: read.map(|stored| stored.tensor.kind.to_string()),
-        shape: Some(shape),
-        layer: touched.as_ref().and_then(|stored| stored.layer),
-        device: Some(node.device.clone()),
-        work: Some(work(node)),
-        ..Kernel::new(&node.op, Role::Other)
-    };
-    (kernel, touched.and_then(|stored| stored.role(node)))
+    shape
 }
 
-/// A kernel without weights belongs with those before it, and a norm that opens a block with those after.
-fn assign_roles(described: &mut [(Kernel, Option<Role>)]) {
-    let has = |role| {
-        let cached = described.iter().filter(move |(kernel, own)| {
-            *own == Some(role)
-                && kernel.name.as_ref().is_some_and(|name| name.starts_with("cache_"))
-        });
-        cached.filter_map(|(kernel, _)| kernel.layer).collect::<HashSet<_>>()
-    };
-    // A recurrent layer's projections have attention's names.
-    let recurrent = &has(Role::Recurrent) - &has(Role::Attention);
-    let mut next = None;
-    for (kernel, own) in described.iter_mut().rev() {
-        let is_recurrent = kernel.layer.is_some_and(|layer| recurrent.contains(&layer));
-        match kernel.name.as_deref() {
-            Some("attn_norm" | "ffn_norm") => *own = next.or(*own),
-            _ if *own == Some(Role::Attention) && is_recurrent => *own = Some(Role::Recurrent),
-            _ => {}
+/// Corrects the two cases in which the name of a kernel's weights suggests the wrong role.
+fn correct_own_roles(kernels: &mut [GraphKernel]) {
+    let with_state = layers_with_cache(kernels, Role::Recurrent);
+    let with_kv_cache = layers_with_cache(kernels, Role::Attention);
+    let is_recurrent = |layer: u32| with_state.contains(&layer) && !with_kv_cache.contains(&layer);
+
+    // The loop runs backwards, so that it knows the role of the kernels that follow.
+    let mut next_role = None;
+    for GraphKernel { kernel, own_role, .. } in kernels.iter_mut().rev() {
+        if matches!(kernel.name.as_deref(), Some("attn_norm" | "ffn_norm")) {
+            // These norms have the same names whichever kind of block they open.
+            if next_role.is_some() {
+                *own_role = next_role;
+            }
+        } else if *own_role == Some(Role::Attention) && kernel.layer.is_some_and(is_recurrent) {
+            // llama.cpp gives a recurrent layer's projections the names of attention's.
+            *own_role = Some(Role::Recurrent);
         }
-        next = own.or(next);
-    }
-    let (mut role, mut layer) = (Role::Embedding, None);
-    for (kernel, own) in described {
-        if own.is_some() || kernel.layer.is_some() {
-            (role, layer) = (own.unwrap_or(role), kernel.layer);
+        if own_role.is_some() {
+            next_role = *own_role;
         }
-        (kernel.role, kernel.layer) = (role, layer);
     }
 }
 
-/// The kernels in order, each with whether a graph starts before it.
-pub fn kernels(nodes: &[Node], is_fused: bool) -> Vec<(Kernel, bool)> {
-    let mut uses = vec![0; nodes.len()];
-    let sources = nodes.iter().flat_map(|node| node.sources.iter().flatten());
-    sources.filter_map(|source| source.producer).for_each(|producer| uses[producer] += 1);
-
-    let (mut described, mut starts, mut is_new) = (Vec::new(), Vec::new(), false);
-    let mut numbered = nodes.iter().enumerate();
-    while let Some((index, node)) = numbered.next() {
-        is_new |= node.starts_graph;
-        if !node.is_computed {
-            continue;
+/// Returns the layers in which a kernel with this role uses a cache.
+fn layers_with_cache(kernels: &[GraphKernel], role: Role) -> HashSet<u32> {
+    let mut layers = HashSet::new();
+    for GraphKernel { kernel, own_role, .. } in kernels {
+        let uses_cache = kernel.name.as_ref().is_some_and(|name| name.starts_with("cache_"));
+        if uses_cache
+            && *own_role == Some(role)
+            && let Some(layer) = kernel.layer
+        {
+            layers.insert(layer);
         }
-        let partner = (is_fused && fuses_with_next(nodes, index, &uses)).then(|| numbered.next());
-        let (mut kernel, role) = describe(partner.flatten().map_or(node, |(_, product)| product));
-        if partner.is_some() {
-            kernel.op = format!("{}+{}", node.op, kernel.op);
-            kernel.work.iter_mut().for_each(|both| both.operations += work(node).operations);
-        }
-        described.push((kernel, role));
-        starts.push(std::mem::take(&mut is_new));
     }
-    assign_roles(&mut described);
-    described.into_iter().map(|(kernel, _)| kernel).zip(starts).collect()
+    layers
+}
+
+/// A kernel that has no weights or cache to go by gets the role and the layer of the kernel before it.
+fn assign_roles_and_layers(kernels: &mut [GraphKernel]) {
+    let mut role = Role::Embedding;
+    let mut layer = None;
+    for GraphKernel { kernel, own_role, .. } in kernels {
+        if own_role.is_some() || kernel.layer.is_some() {
+            role = own_role.unwrap_or(role);
+            layer = kernel.layer;
+        }
+        kernel.role = role;
+        kernel.layer = layer;
+    }
 }

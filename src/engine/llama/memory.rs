@@ -1,6 +1,8 @@
-//! llama.cpp's own account of its buffers, by device and purpose.
+//! Sums up the buffers that llama.cpp reports for a context, by device and purpose.
+//!
+//! In this file, `weights_in_file` is the size of the weights in the GGUF.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use crate::error::Result;
 use crate::native::backend;
@@ -9,64 +11,104 @@ use crate::native::context::{CACHE_STEP, Context};
 use crate::record::{DeviceMemory, Memory, Placed, Settings};
 use crate::units::{Bytes, Tokens};
 
-fn total(buffers: &[BufferUse], device: &str, bytes: impl Fn(&BufferUse) -> Bytes) -> Bytes {
-    buffers.iter().filter(|buffer| buffer.device == device).map(bytes).sum()
+/// The sizes of all buffers on one device.
+#[derive(Default)]
+struct Totals {
+    weights: Bytes,
+    /// The part of `weights` that llama.cpp has rearranged for its CPU kernels.
+    repacked: Bytes,
+    /// This is the KV cache and the recurrent state together, since llama.cpp reports only the sum.
+    cache: Bytes,
+    compute: Bytes,
 }
 
-/// Every device with a layer or a buffer, so one that is not listed has been given no work.
-pub fn placement(context: &Context, stored: Bytes) -> Vec<Placed> {
-    let (buffers, layers) = (context.buffers(), context.model().layers());
-    let used =
-        buffers.iter().filter(|buffer| buffer.model + buffer.cache + buffer.compute > Bytes::ZERO);
-    let devices: BTreeSet<_> = used.map(|buffer| &buffer.device).chain(layers.keys()).collect();
-    let placed = devices.into_iter().map(|device| Placed {
-        layers: layers.get(device).copied().unwrap_or(0),
-        weights_bytes: Some(total(&buffers, device, |buffer| buffer.model).min(stored)),
-        cache_bytes: Some(total(&buffers, device, |buffer| buffer.cache)),
-        compute_bytes: Some(total(&buffers, device, |buffer| buffer.compute)),
-        ..backend::describe(device)
-    });
-    placed.collect()
+impl Totals {
+    fn on(device: &str, buffers: &[BufferUse]) -> Self {
+        let mut totals = Self::default();
+        for buffer in buffers.iter().filter(|buffer| buffer.device == device) {
+            totals.weights += buffer.model;
+            totals.cache += buffer.cache;
+            totals.compute += buffer.compute;
+            if buffer.is_repacked {
+                totals.repacked += buffer.model;
+            }
+        }
+        totals
+    }
+
+    /// llama.cpp counts a repacked tensor twice, in the mapped file and in its copy. Capping the sum
+    /// at the file's size counts the weights once.
+    fn weights_counted_once(&self, weights_in_file: Bytes) -> Bytes {
+        self.weights.min(weights_in_file)
+    }
 }
 
-/// `stored` is the size of the weights in the file.
-pub fn account(context: &Context, settings: &Settings, stored: Bytes) -> Result<Memory> {
-    // llama.cpp adds recurrent state and KV cache up. Only the cache grows with the context.
-    let probe = |steps: u32| {
-        let settings = Settings {
-            n_batch: Tokens(2 * CACHE_STEP),
-            n_ubatch: Tokens(2 * CACHE_STEP),
-            ..settings.clone()
-        };
-        Context::new(context.shared_model(), &settings, Tokens(steps * CACHE_STEP))
-            .map(|probe| probe.buffers())
-    };
-    let (small, large) = if context.model().traits().recurrent {
-        (probe(1)?, probe(2)?)
-    } else {
-        Default::default()
-    };
+/// Lists every device that holds a layer or a buffer. A device that is not listed does no work.
+pub fn placement(context: &Context, weights_in_file: Bytes) -> Vec<Placed> {
+    let buffers = context.buffers();
+    let layers_by_device = context.model().layers();
+    let mut devices: BTreeSet<&String> = layers_by_device.keys().collect();
+    for buffer in &buffers {
+        if buffer.model + buffer.cache + buffer.compute > Bytes::ZERO {
+            devices.insert(&buffer.device);
+        }
+    }
+
+    let mut placement = Vec::new();
+    for device in devices {
+        let totals = Totals::on(device, &buffers);
+        placement.push(Placed {
+            layers: layers_by_device.get(device).copied().unwrap_or(0),
+            weights_bytes: Some(totals.weights_counted_once(weights_in_file)),
+            cache_bytes: Some(totals.cache),
+            compute_bytes: Some(totals.compute),
+            ..backend::describe(device)
+        });
+    }
+    placement
+}
+
+/// Returns the context's memory on each device, with the KV cache and the recurrent state apart.
+pub fn by_device(context: &Context, settings: &Settings, weights_in_file: Bytes) -> Result<Memory> {
+    // The KV cache grows in proportion to the context size, and the recurrent state does not grow.
+    // So two trial contexts, one twice the size of the other, tell them apart.
+    let mut small_trial = Vec::new();
+    let mut doubled_trial = Vec::new();
+    if context.model().traits().recurrent {
+        small_trial = trial_buffers(context, settings, Tokens(CACHE_STEP))?;
+        doubled_trial = trial_buffers(context, settings, Tokens(2 * CACHE_STEP))?;
+    }
 
     let buffers = context.buffers();
-    let mut devices = BTreeMap::new();
-    for device in buffers.iter().map(|buffer| &buffer.device) {
-        let cache = |buffers| total(buffers, device, |buffer| buffer.cache);
-        let recurrent = cache(&small) + cache(&small) - cache(&large);
-        let repacked =
-            total(
-                &buffers,
-                device,
-                |buffer| if buffer.is_repacked { buffer.model } else { Bytes::ZERO },
-            );
-        let memory = DeviceMemory {
+    let names: BTreeSet<&String> = buffers.iter().map(|buffer| &buffer.device).collect();
+    let mut devices = Vec::new();
+    for device in names {
+        let totals = Totals::on(device, &buffers);
+        let small = Totals::on(device, &small_trial).cache;
+        let doubled = Totals::on(device, &doubled_trial).cache;
+        // With small = recurrent + kv and doubled = recurrent + 2 kv, the KV cache cancels out.
+        let recurrent = small + small - doubled;
+        devices.push(DeviceMemory {
             device: device.clone(),
-            weights_bytes: Some(total(&buffers, device, |buffer| buffer.model).min(stored)),
-            repacked_bytes: Some(repacked),
-            kv_bytes: Some(cache(&buffers) - recurrent),
+            weights_bytes: Some(totals.weights_counted_once(weights_in_file)),
+            repacked_bytes: Some(totals.repacked),
+            kv_bytes: Some(totals.cache - recurrent),
             recurrent_bytes: Some(recurrent),
-            compute_bytes: Some(total(&buffers, device, |buffer| buffer.compute)),
-        };
-        devices.insert(device, memory);
+            compute_bytes: Some(totals.compute),
+        });
     }
-    Ok(Memory { n_ctx: context.capacity(), devices: devices.into_values().collect() })
+    Ok(Memory { n_ctx: context.capacity(), devices })
+}
+
+/// Returns the buffers of a short-lived context of `capacity` tokens on the same model.
+fn trial_buffers(
+    context: &Context,
+    settings: &Settings,
+    capacity: Tokens,
+) -> Result<Vec<BufferUse>> {
+    // The cache of a sliding window is sized by the window plus a micro-batch, up to the context
+    // size. A batch as long as the larger trial makes that cache grow like any other.
+    let batch = Tokens(2 * CACHE_STEP);
+    let settings = Settings { n_batch: batch, n_ubatch: batch, ..settings.clone() };
+    Ok(Context::new(context.shared_model(), &settings, capacity)?.buffers())
 }

@@ -1,62 +1,86 @@
-//! Times llama.cpp's kernels through its own callbacks.
+//! Lists and times llama.cpp's kernels through the callbacks that llama.cpp offers.
 
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::kernels::kernels;
-use crate::engine::Observer;
+use super::kernels::{GraphKernel, list_kernels};
+use crate::engine::observer::Observer;
 use crate::error::{Error, Result};
 use crate::native::graph::{GraphHooks, Watching};
 use crate::record::{Kernel, Listing, Method};
-use crate::units::Tokens;
+use crate::units::{Bytes, Tokens};
 
-pub struct GraphObserver(pub Rc<GraphHooks>);
+/// The CPU back end calls llama.cpp's abort callback after every kernel. Such a call is a "tick",
+/// and reading the clock there disturbs nothing. Other back ends have no ticks, so with them each
+/// node of the graph is run and waited for by itself.
+pub struct GraphObserver {
+    /// The callbacks that are installed in the engine's context.
+    hooks: Rc<GraphHooks>,
+    is_cpu_only: bool,
+}
+
+impl GraphObserver {
+    pub fn new(hooks: Rc<GraphHooks>, is_cpu_only: bool) -> Self {
+        hooks.uses_ticks.set(is_cpu_only);
+        Self { hooks, is_cpu_only }
+    }
+}
 
 impl Observer for GraphObserver {
-    fn start_listing(&mut self) -> Result<()> {
-        self.0.start(Watching::Nodes, 0);
+    fn start_kernel_list(&mut self) -> Result<()> {
+        self.hooks.start(Watching::Nodes, 0);
         Ok(())
     }
 
-    fn listing(&mut self, _: Range<Tokens>) -> Result<Listing> {
-        let seen = self.0.stop();
-        let computed = seen.nodes.iter().filter(|node| node.is_computed).count();
-        // Fusion can be turned off from the environment.
-        let listed = kernels(&seen.nodes, self.0.uses_ticks.get() && seen.ticks < computed);
-        let bytes = listed
-            .iter()
-            .filter_map(|(kernel, _)| kernel.work)
-            .map(|it| it.bytes)
-            .reduce(std::ops::Add::add);
-        if !self.0.uses_ticks.get() {
-            let kernels = Kernel::with_gaps(listed.into_iter().map(|(kernel, _)| kernel));
+    fn finish_kernel_list(&mut self, _positions: Range<Tokens>) -> Result<Listing> {
+        let recording = self.hooks.stop();
+        // An environment variable can turn fusion off. It is on if fewer kernels ran than nodes.
+        let computed_nodes = recording.nodes.iter().filter(|node| node.is_computed).count();
+        let has_fusion = self.is_cpu_only && recording.ticks < computed_nodes;
+        let listed = list_kernels(&recording.nodes, has_fusion);
+        let bytes = bytes_read(&listed);
+
+        if !self.is_cpu_only {
+            let kernels = Kernel::with_gaps(listed.into_iter().map(|entry| entry.kernel));
             return Ok(Listing { method: Method::Synchronized, kernels, bytes });
         }
-        if listed.len() != seen.ticks {
-            let (listed, ticks) = (listed.len(), seen.ticks);
-            return Err(Error::Check(format!("{listed} kernels are listed, and {ticks} ran")));
+        if listed.len() != recording.ticks {
+            let problem =
+                format!("{} kernels are listed, and {} ran", listed.len(), recording.ticks);
+            return Err(Error::Check(problem));
         }
-        let all = listed.into_iter().flat_map(|(kernel, starts_graph)| {
-            starts_graph.then(|| Kernel::outside(Kernel::BEFORE)).into_iter().chain([kernel])
-        });
-        let kernels = all.chain([Kernel::outside(Kernel::AFTER)]).collect();
+        // The time before each graph and after the last one gets entries of its own.
+        let mut kernels = Vec::new();
+        for entry in listed {
+            if entry.starts_graph {
+                kernels.push(Kernel::outside(Kernel::BEFORE));
+            }
+            kernels.push(entry.kernel);
+        }
+        kernels.push(Kernel::outside(Kernel::AFTER));
         Ok(Listing { method: Method::Ticks, kernels, bytes })
     }
 
-    fn start_timing(&mut self, expected: usize) -> Result<()> {
-        self.0.start(
-            if self.0.uses_ticks.get() { Watching::Ticks } else { Watching::EachNode },
-            expected,
-        );
+    fn start_timing(&mut self, kernel_count: usize) -> Result<()> {
+        let watching = if self.is_cpu_only { Watching::Ticks } else { Watching::EachNode };
+        self.hooks.start(watching, kernel_count);
         Ok(())
     }
 
-    fn stand_aside(&mut self) {
-        self.0.stop();
+    fn finish_timing(&mut self) -> Result<Vec<Instant>> {
+        Ok(self.hooks.stop().stamps)
     }
 
-    fn boundaries(&mut self) -> Result<Vec<Instant>> {
-        Ok(self.0.stop().stamps)
+    fn detach(&mut self) {
+        self.hooks.stop();
     }
+}
+
+/// Returns the bytes of weights and caches that the kernels read, or `None` if none were recording.
+fn bytes_read(listed: &[GraphKernel]) -> Option<Bytes> {
+    if listed.is_empty() {
+        return None;
+    }
+    Some(listed.iter().filter_map(|entry| entry.kernel.work).map(|work| work.bytes).sum())
 }

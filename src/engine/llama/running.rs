@@ -1,194 +1,106 @@
-//! A llama.cpp context as an engine.
+//! Implements [`Engine`] for a llama.cpp context.
 
-use super::memory;
-use super::speculation::Checkpoint;
-use super::state::{Shape, State};
-use crate::engine::{Capabilities, Engine, Speculative};
+use super::cache_layout::CacheLayout;
+use super::effective::effective_settings;
+use super::rollback::{Checkpoint, Mark};
+use super::{fast_fill, limits, memory};
+use crate::engine::traits::{Capabilities, Engine, Speculative};
 use crate::error::{Error, Result};
-use crate::files;
 use crate::native::context::{Context, Entry, StatePart};
-use crate::native::{system, threads};
-use crate::record::{Effective, Memory, Settings, Switch};
-use crate::system::HostMemory;
+use crate::record::{Effective, Memory, Settings};
 use crate::units::{Bytes, Tokens};
 
+/// The fields marked `pub(super)` are also used by `speculation.rs`, which implements [`Speculative`].
 pub struct Llama {
     pub(super) context: Context,
     settings: Settings,
     effective: Effective,
-    stored_weights: Bytes,
-    /// The cells of each KV cache; `None` for kinds of cache whose saved form we do not know.
-    caches: Option<Vec<Tokens>>,
+    /// The size of the weights in the GGUF.
+    weights_in_file: Bytes,
+    layout: CacheLayout,
+    /// How many tokens each sequence has been fed, by our own count.
     pub(super) position: Tokens,
+    /// Where `rewind` goes back to.
     mark: Mark,
     pub(super) checkpoint: Checkpoint,
-    /// The sequences that stand at `position`. The others have ended.
-    live: Vec<u32>,
-    /// What each output of the last batch belongs to, by the numbers of `logits_at`.
-    pub(super) outputs: Vec<u32>,
-    /// The saved state from which fast fills are laid out.
-    seed: Option<Vec<u8>>,
-    /// Until a fast fill finds otherwise, as it does for latent attention.
-    seed_is_readable: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Mark {
-    position: Tokens,
-    /// For each sequence, what removing tokens would not bring back.
-    states: Vec<(StatePart, Vec<u8>)>,
-}
-
-/// Only the log tells which caches were made.
-fn cache_sizes(log: &str) -> Option<Vec<Tokens>> {
-    let lines = log.lines().filter(|line| line.starts_with("llama_kv_cache: size = "));
-    let cells = lines.map(|line| {
-        line.split_once(" cells")?.0.rsplit_once('(')?.1.trim().parse().ok().map(Tokens)
-    });
-    cells.collect::<Option<Vec<_>>>().filter(|caches| caches.len() <= 2 && !log.contains("indexer"))
-}
-
-fn uses_flash_attention(asked: Switch, log: &str) -> bool {
-    let turned_off = log.contains("forcing off") || log.contains("Flash Attention not supported");
-    asked != Switch::Off && !turned_off
-}
-
-/// Refuses `count` tokens for each sequence at `position` where llama.cpp would abort on them.
-pub(super) fn check_room(context: &Context, position: Tokens, count: Tokens) -> Result<()> {
-    if context.has_cache() {
-        return context.model().check_context(position + count);
-    }
-    let batch = context.batch_size().min(count.count() * context.sequences() as usize);
-    if batch > context.ubatch().count() {
-        return Err(Error::Unsupported(format!(
-            "an encoder or a diffusion model computes a batch at once, so {batch} tokens need \
-             -ub {batch}, or -b {}",
-            context.ubatch()
-        )));
-    }
-    context.model().check_context(count.min(Tokens(batch as u32)))
+    /// The sequences that are still generating. The others ended before `position`.
+    active_sequences: Vec<u32>,
+    /// For each row of logits from the last batch, the index by which `logits_at` asks for that row.
+    pub(super) logit_rows: Vec<u32>,
+    /// The saved state of the few computed tokens that a fast fill repeats.
+    seed_state: Option<Vec<u8>>,
+    /// This turns false if `seed_state` cannot be parsed, as with multi-head latent attention (MLA).
+    can_parse_seed: bool,
 }
 
 impl Llama {
-    pub fn new(context: Context, settings: Settings, stored_weights: Bytes) -> Self {
-        let (model, log) = (context.model(), context.creation_log());
-        let (load_mode, unapplied_load_mode) = model.fallback().cloned().unzip();
-        let mut unapplied = threads::unapplied(&settings);
-        unapplied.extend(unapplied_load_mode);
-        let effective = Effective {
-            description: Some(model.description()),
-            n_ctx: Some(context.capacity()),
-            n_ubatch: Some(context.ubatch()),
-            n_threads: threads::granted(context.threads()),
-            flash_attn: uses_flash_attention(settings.flash_attn, log),
-            type_k: settings.cache_types().0,
-            type_v: settings.cache_types().1,
-            compute_type: "f32".into(),
-            placement: memory::placement(&context, stored_weights),
-            graph_parts: Some(context.graph_parts()),
-            ignored_window: None,
-            scratch_offset_bytes: context.scratch_offset(),
-            keeps_no_cache: !context.has_cache() || model.traits().encoder_only,
-            load_mode,
-            unapplied,
-        };
-        let caches = cache_sizes(log);
+    pub fn new(context: Context, settings: Settings, weights_in_file: Bytes) -> Self {
         Self {
-            live: Vec::from_iter(0..context.sequences()),
-            outputs: Vec::new(),
-            checkpoint: Checkpoint::default(),
+            effective: effective_settings(&context, &settings, weights_in_file),
+            layout: CacheLayout::of(&context),
+            active_sequences: (0..context.sequences()).collect(),
             context,
             settings,
-            effective,
-            stored_weights,
-            caches,
+            weights_in_file,
             position: Tokens::ZERO,
             mark: Mark::default(),
-            seed: None,
-            seed_is_readable: true,
+            checkpoint: Checkpoint::default(),
+            logit_rows: Vec::new(),
+            seed_state: None,
+            can_parse_seed: true,
         }
     }
 
-    /// Feeds the first `sequences` sequences.
+    /// Splits `tokens` into equal parts for the first `sequences` sequences, and runs them through
+    /// `llama_decode` in as many batches as they need. Returns the length of one part.
     fn decode(&mut self, tokens: &[u32], sequences: u32) -> Result<Tokens> {
-        let (start, each) = (self.position.0, tokens.len() as u32 / sequences);
-        let (has_cache, batch_size) = (self.context.has_cache(), self.context.batch_size() as u32);
-        let mut entries = tokens.iter().zip(0..).map(|(&token, index): (_, u32)| {
-            let in_sequence = index % each;
-            // Without a cache, each batch is a text of its own, and starts at position 0.
-            let position =
-                if has_cache { start + in_sequence } else { in_sequence.min(index % batch_size) };
+        let start = self.position.0;
+        let per_sequence = tokens.len() as u32 / sequences;
+        let has_cache = self.context.has_cache();
+        let batch_size = self.context.batch_size() as u32;
+        let mut entries = tokens.iter().zip(0u32..).map(|(&token, index)| {
+            let index_in_sequence = index % per_sequence;
+            let position = if has_cache {
+                start + index_in_sequence
+            } else {
+                // Without a cache, positions start at 0 again with each sequence and each batch.
+                index_in_sequence.min(index % batch_size)
+            };
             Entry {
                 token,
-                sequence: index / each,
+                sequence: index / per_sequence,
                 position: Tokens(position),
-                wants_logits: in_sequence == each - 1,
+                wants_logits: index_in_sequence == per_sequence - 1,
             }
         });
+        // Each call takes one batch from `entries`, and returns 0 once none are left.
         while self.context.decode(&mut entries)? > 0 {}
-        Ok(Tokens(each))
+        Ok(Tokens(per_sequence))
     }
 
-    fn parse<'a>(&self, saved: &'a [u8], part: StatePart) -> Option<State<'a>> {
-        let (traits, all) = (self.context.model().traits(), self.caches.as_ref()?);
-        let caches = match part {
-            StatePart::Whole => all,
-            StatePart::Overwritten if traits.windowed => std::slice::from_ref(all.last()?),
-            StatePart::Overwritten => &[],
-        };
-        State::parse(
-            saved,
-            Shape { caches, recurrent: traits.recurrent, spatial: traits.spatial_positions },
-        )
+    pub(super) fn save_mark(&mut self) -> Result<Mark> {
+        Mark::save(&mut self.context, &self.layout, self.position)
     }
 
-    fn snapshot(&mut self, sequence: u32) -> Result<(StatePart, Vec<u8>)> {
-        let saved = self.context.save(sequence, StatePart::Overwritten)?;
-        let Some(state) = self.parse(&saved, StatePart::Overwritten) else {
-            return Ok((StatePart::Whole, self.context.save(sequence, StatePart::Whole)?));
-        };
-        // A saved window lacks the stale cells of its ring, which a real run still reads past.
-        let mut padded = Vec::new();
-        state.write(self.position, |bytes| padded.extend_from_slice(bytes));
-        Ok((StatePart::Overwritten, padded))
-    }
-
-    pub(super) fn take_mark(&mut self) -> Result<Mark> {
-        let traits = self.context.model().traits();
-        let overwrites = self.context.has_cache()
-            && (traits.recurrent || traits.windowed || self.caches.is_none());
-        let sequences =
-            if overwrites && self.position > Tokens::ZERO { self.context.sequences() } else { 0 };
-        let states =
-            (0..sequences).map(|sequence| self.snapshot(sequence)).collect::<Result<_>>()?;
-        Ok(Mark { position: self.position, states })
-    }
-
-    pub(super) fn go_back(&mut self, mark: &Mark) -> Result<()> {
+    pub(super) fn restore_mark(&mut self, mark: &Mark) -> Result<()> {
         self.position = mark.position;
-        self.live = Vec::from_iter(0..self.context.sequences());
-        if self.position == Tokens::ZERO {
-            self.context.clear();
-            return Ok(());
-        }
-        for sequence in 0..self.context.sequences() {
-            if let Some((part, state)) = mark.states.get(sequence as usize) {
-                self.context.restore(sequence, *part, state)?;
-            }
-            self.context.truncate(sequence, self.position)?;
+        self.active_sequences = (0..self.context.sequences()).collect();
+        mark.restore(&mut self.context)
+    }
+
+    fn require_next_token_prediction(&self) -> Result<()> {
+        if self.effective.keeps_no_cache || self.settings.embeddings {
+            return Err(Error::Unsupported(
+                "an encoder, a diffusion model or a model in embeddings mode predicts no next token"
+                    .into(),
+            ));
         }
         Ok(())
     }
+}
 
-    fn require_cache(&self) -> Result<()> {
-        if !self.effective.keeps_no_cache && !self.settings.embeddings {
-            return Ok(());
-        }
-        Err(Error::Unsupported(
-            "an encoder, a diffusion model or a model in embeddings mode predicts no next token"
-                .into(),
-        ))
-    }
+fn no_logits() -> Error {
+    Error::Check("llama.cpp gave no logits".into())
 }
 
 impl Engine for Llama {
@@ -197,12 +109,15 @@ impl Engine for Llama {
     }
 
     fn capabilities(&self) -> Capabilities {
+        let has_nothing_to_fill = !self.context.has_cache();
+        let can_fill_fast = self.layout.is_known() && self.can_parse_seed;
         Capabilities {
             sequences: self.context.sequences(),
             vocabulary: self.context.model().vocabulary_size(),
             first_token: self.context.model().first_token(),
-            fast_fill_is_neutral: !self.context.has_cache()
-                || self.caches.is_some() && self.seed_is_readable && self.effective.is_cpu_only(),
+            // Rates after a fast fill have been compared with real ones only on the CPU.
+            fast_fill_is_neutral: has_nothing_to_fill
+                || (can_fill_fast && self.effective.is_cpu_only()),
         }
     }
 
@@ -212,10 +127,10 @@ impl Engine for Llama {
 
     fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         let sequences = self.context.sequences();
-        check_room(&self.context, self.position, Tokens(tokens.len() as u32 / sequences))?;
+        limits::check_room(&self.context, self.position, Tokens(tokens.len() as u32 / sequences))?;
         let fed = self.decode(tokens, sequences)?;
         self.position += fed;
-        self.checkpoint.note(tokens);
+        self.checkpoint.remember(tokens);
         Ok(())
     }
 
@@ -224,19 +139,22 @@ impl Engine for Llama {
         Ok(())
     }
 
+    /// This asks llama.cpp where possible, so that callers can check that the work was really done.
     fn position(&self) -> Result<Tokens> {
         if !self.context.has_cache() {
             return Ok(self.position);
         }
-        let first = self.context.cached(self.live[0]);
-        let are_level = self.live.iter().all(|&sequence| self.context.cached(sequence) == first);
-        are_level
-            .then_some(first)
-            .ok_or_else(|| Error::Check("the sequences are at different positions".into()))
+        let position = self.context.cached(self.active_sequences[0]);
+        for &sequence in &self.active_sequences {
+            if self.context.cached(sequence) != position {
+                return Err(Error::Check("the sequences are at different positions".into()));
+            }
+        }
+        Ok(position)
     }
 
     fn logits(&mut self) -> Result<&[f32]> {
-        self.context.last_output().ok_or_else(|| Error::Check("llama.cpp gave no logits".into()))
+        self.context.last_output().ok_or_else(no_logits)
     }
 
     fn clear(&mut self) -> Result<()> {
@@ -245,16 +163,17 @@ impl Engine for Llama {
     }
 
     fn mark(&mut self) -> Result<()> {
-        self.mark = self.take_mark()?;
+        self.mark = self.save_mark()?;
         Ok(())
     }
 
     fn rewind(&mut self) -> Result<()> {
         self.checkpoint = Checkpoint::default();
+        // The mark is moved out and back, because `restore_mark` borrows all of `self`.
         let mark = std::mem::take(&mut self.mark);
-        let rewound = self.go_back(&mark);
+        let result = self.restore_mark(&mark);
         self.mark = mark;
-        rewound
+        result
     }
 
     fn fill_fast(&mut self, seed: &[u32], depth: Tokens) -> Result<()> {
@@ -263,45 +182,36 @@ impl Engine for Llama {
             self.position = depth;
             return Ok(());
         }
-        if self.seed.is_none() {
+        // Only the first fast fill computes its seed, in sequence 0. Later ones reuse that state.
+        if self.seed_state.is_none() {
             self.decode(seed, 1)?;
-            self.seed = Some(self.context.save(0, StatePart::Whole)?);
+            self.seed_state = Some(self.context.save(0, StatePart::Whole)?);
             self.clear()?;
         }
-        let state = self.seed.as_ref().and_then(|saved| self.parse(saved, StatePart::Whole));
-        self.seed_is_readable = state.is_some();
-        let state = state.ok_or_else(|| {
-            Error::Unsupported(
+        let saved = self.seed_state.as_deref().expect("the seed's state was saved above");
+        let Some(state) = self.layout.parse(saved, StatePart::Whole) else {
+            self.can_parse_seed = false;
+            return Err(Error::Unsupported(
                 "this model's kind of cache has no fast fill; use --fill auto".into(),
-            )
-        })?;
-
-        let mut size = 0;
-        state.write(depth, |bytes| size += bytes.len());
-        let fits_in_memory = (size as u64) < HostMemory::read().available.0 / 2;
-        let spill = (!fits_in_memory).then(files::cache_folder);
-        let mut buffer = system::scratch_memory(Bytes(size as u64), spill.as_deref())?;
-        let mut written = 0;
-        state.write(depth, |bytes| {
-            buffer[written..][..bytes.len()].copy_from_slice(bytes);
-            written += bytes.len();
-        });
-        (0..self.context.sequences())
-            .try_for_each(|sequence| self.context.restore(sequence, StatePart::Whole, &buffer))?;
+            ));
+        };
+        fast_fill::fill(&mut self.context, &state, depth)?;
         self.position = depth;
         Ok(())
     }
 
     fn memory(&mut self) -> Result<Option<Memory>> {
-        memory::account(&self.context, &self.settings, self.stored_weights).map(Some)
+        Ok(Some(memory::by_device(&self.context, &self.settings, self.weights_in_file)?))
     }
 
-    /// Position by position, so that one batch holds the last token of every sequence.
+    /// llama.cpp keeps only the last batch's logits. So the tokens are ordered by position and not
+    /// by sequence, which puts the last token of every sequence in that batch.
     fn feed_prompt(&mut self, tokens: &[u32]) -> Result<()> {
-        self.require_cache()?;
-        let (sequences, end) =
-            (self.context.sequences(), self.position + Tokens(tokens.len() as u32));
-        for chunk in tokens.chunks(self.context.batch_size() / sequences as usize) {
+        self.require_next_token_prediction()?;
+        let sequences = self.context.sequences();
+        let end = self.position + Tokens(tokens.len() as u32);
+        let positions_per_batch = self.context.batch_size() / sequences as usize;
+        for chunk in tokens.chunks(positions_per_batch) {
             let mut entries = chunk.iter().zip(self.position.0..).flat_map(|(&token, position)| {
                 (0..sequences).map(move |sequence| Entry {
                     token,
@@ -313,49 +223,60 @@ impl Engine for Llama {
             self.context.decode(&mut entries)?;
             self.position += Tokens(chunk.len() as u32);
         }
-        self.outputs.clone_from(&self.live);
+        self.logit_rows.clone_from(&self.active_sequences);
         Ok(())
     }
 
     fn step(&mut self, tokens: &[Option<u32>]) -> Result<()> {
         let position = self.position;
-        let entries = tokens.iter().zip(0..).filter_map(|(token, sequence)| {
-            Some(Entry { token: (*token)?, sequence, position, wants_logits: true })
+        // A sequence that has ended has no token, and is left out of the batch.
+        let entries = tokens.iter().zip(0..).filter_map(|(&token, sequence)| {
+            token.map(|token| Entry { token, sequence, position, wants_logits: true })
         });
-        if self.context.decode(&mut entries.clone())? > 0 {
+        let fed = self.context.decode(&mut entries.clone())?;
+        if fed > 0 {
             self.position += Tokens(1);
-            self.live = entries.map(|entry| entry.sequence).collect();
-            self.outputs.clone_from(&self.live);
+            self.active_sequences = entries.map(|entry| entry.sequence).collect();
+            self.logit_rows.clone_from(&self.active_sequences);
         }
         Ok(())
     }
 
     fn logits_at(&mut self, index: usize) -> Result<&[f32]> {
-        let row = self.outputs.iter().position(|&output| output as usize == index);
-        row.and_then(|row| self.context.logits_from_end(self.outputs.len() - row))
-            .ok_or_else(|| Error::Check("llama.cpp gave no logits".into()))
+        let Some(row) = self.logit_rows.iter().position(|&owner| owner as usize == index) else {
+            return Err(no_logits());
+        };
+        self.context.logits_from_end(self.logit_rows.len() - row).ok_or_else(no_logits)
     }
 
+    /// Unlike the default, this scores a whole batch of tokens with each call into llama.cpp.
     fn score(
         &mut self,
         tokens: &[u32],
-        first: usize,
-        each: &mut dyn FnMut(&[f32]) -> Result<()>,
+        first_scored: usize,
+        on_logits: &mut dyn FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
-        self.require_cache()?;
-        let first = self.position + Tokens(first as u32);
-        // llama.cpp keeps the logits of a whole batch.
-        for batch in tokens.chunks(self.context.batch_size().min(self.context.ubatch().count())) {
+        self.require_next_token_prediction()?;
+        let first_scored_position = self.position + Tokens(first_scored as u32);
+        // llama.cpp holds the logits of a whole batch at once, so a small batch saves much memory.
+        let batch_size = self.context.batch_size().min(self.context.ubatch().count());
+        for batch in tokens.chunks(batch_size) {
             let mut entries = batch.iter().zip(self.position.0..).map(|(&token, position)| Entry {
                 token,
                 sequence: 0,
                 position: Tokens(position),
-                wants_logits: position >= first.0,
+                wants_logits: position >= first_scored_position.0,
             });
             self.context.decode(&mut entries)?;
             self.position += Tokens(batch.len() as u32);
-            self.outputs = Vec::from_iter(0..(self.position - first).0.min(batch.len() as u32));
-            (0..self.outputs.len()).try_for_each(|output| each(self.logits_at(output)?))?;
+
+            // Subtracting `Tokens` stops at zero, so a batch before the first scored token has none.
+            let scored_so_far = self.position - first_scored_position;
+            let scored_in_batch = scored_so_far.count().min(batch.len());
+            self.logit_rows = (0..scored_in_batch as u32).collect();
+            for index in 0..scored_in_batch {
+                on_logits(self.logits_at(index)?)?;
+            }
         }
         Ok(())
     }

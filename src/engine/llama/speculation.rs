@@ -1,24 +1,13 @@
-//! Takes back the tokens of a draft that were not accepted.
+//! Speculative decoding on llama.cpp: feeds a draft, and removes the tokens that were rejected.
 
-use super::running::{Llama, Mark};
-use crate::engine::Speculative;
+use super::rollback::{Checkpoint, Replay};
+use super::running::Llama;
+use crate::engine::traits::Speculative;
 use crate::error::Result;
 use crate::native::context::Entry;
 use crate::units::Tokens;
 
-#[derive(Default)]
-pub(super) struct Checkpoint {
-    position: Tokens,
-    /// For a recurrent state that cannot be cut: its copy, and the tokens to feed again from there.
-    replay: Option<(Mark, Vec<u32>)>,
-}
-
-impl Checkpoint {
-    pub fn note(&mut self, tokens: &[u32]) {
-        self.replay.iter_mut().for_each(|(_, fed)| fed.extend(tokens));
-    }
-}
-
+/// Turns `tokens` into batch entries for sequence 0, at the positions from `start` on.
 fn entries(tokens: &[u32], start: Tokens, wants_logits: bool) -> impl Iterator<Item = Entry> {
     tokens.iter().zip(start.0..).map(move |(&token, position)| Entry {
         token,
@@ -30,9 +19,13 @@ fn entries(tokens: &[u32], start: Tokens, wants_logits: bool) -> impl Iterator<I
 
 impl Speculative for Llama {
     fn checkpoint(&mut self) -> Result<()> {
-        let must_replay =
-            self.context.model().traits().recurrent && !self.context.keeps_recent_states();
-        let replay = if must_replay { Some((self.take_mark()?, Vec::new())) } else { None };
+        // For some recurrent models llama.cpp keeps the state after each recent token, and can then
+        // remove tokens by itself. For the others, we need a copy of the state.
+        let is_recurrent = self.context.model().traits().recurrent;
+        let mut replay = None;
+        if is_recurrent && !self.context.keeps_recent_states() {
+            replay = Some(Replay { mark: self.save_mark()?, fed: Vec::new() });
+        }
         self.checkpoint = Checkpoint { position: self.position, replay };
         Ok(())
     }
@@ -40,29 +33,33 @@ impl Speculative for Llama {
     fn feed_draft(&mut self, tokens: &[u32]) -> Result<()> {
         let fed = self.context.decode(&mut entries(tokens, self.position, true))? as u32;
         self.position += Tokens(fed);
-        self.outputs = Vec::from_iter(0..fed);
-        self.checkpoint.note(tokens);
+        self.logit_rows = (0..fed).collect();
+        self.checkpoint.remember(tokens);
         Ok(())
     }
 
-    fn cut(&mut self, length: Tokens) -> Result<()> {
-        let Checkpoint { position, replay } = std::mem::take(&mut self.checkpoint);
-        let kept = length - position;
-        // The first of them was no guess.
+    fn truncate(&mut self, length: Tokens) -> Result<()> {
+        let checkpoint = std::mem::take(&mut self.checkpoint);
+        let kept = length - checkpoint.position;
+        // The multi-token prediction (MTP) heads must hear how much of their draft was accepted.
+        // The first token after the checkpoint was sampled and not drafted, so it does not count.
         self.context.accept((kept - Tokens(1)).count())?;
-        match replay {
-            _ if length >= self.position => return Ok(()),
+        if length >= self.position {
+            return Ok(());
+        }
+        match checkpoint.replay {
             None => self.context.truncate(0, length)?,
-            Some((mark, fed)) => {
-                self.go_back(&mark)?;
-                self.context.decode_again(&mut entries(&fed[..kept.count()], position, false))?;
+            Some(replay) => {
+                self.restore_mark(&replay.mark)?;
+                let kept_tokens = &replay.fed[..kept.count()];
+                self.context.decode_again(&mut entries(kept_tokens, checkpoint.position, false))?;
             }
         }
         self.position = length;
         Ok(())
     }
 
-    fn draft_by_heads(&mut self, last: u32) -> Result<Vec<u32>> {
+    fn draft_with_mtp(&mut self, last: u32) -> Result<Vec<u32>> {
         self.context.draft(last, self.position)
     }
 }

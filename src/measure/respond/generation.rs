@@ -1,234 +1,303 @@
-//! One run of a request: the loop that steps, or drafts, verifies and rolls back.
+//! One run of a request: the generation loop, with or without speculative decoding.
+//!
+//! With `-np`, the request is answered several times at once. Each of those answers is a stream, and
+//! has one of the engine's sequences. Speculative decoding always has a single stream.
 
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Responder;
-use super::picker::Picker;
+use super::pipeline::Pipeline;
 use super::reply::Reply;
-use crate::engine::Speculative;
+use super::token_sampler::TokenSampler;
+use crate::engine::{Engine, Speculative};
 use crate::error::{Error, Result};
+use crate::measure::checks::check_position;
 use crate::record::{Costs, Drafts, FinishReason, Transcript};
 use crate::units::{Nanos, Sha256, Tokens};
 
-/// Keeps the seeds of one run's streams from being those of the next run's.
+/// The seeds of a run's streams lie this far apart. The seeds of successive runs lie close together,
+/// so with a small stride one run's second stream would repeat the next run's first.
 const SEED_STRIDE: u32 = 1_000_003;
 
-/// What one turn did, for the stream that got furthest.
+/// What one turn of a request did.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Turn {
+    /// For the first turn, this is the prompt tokens that were fed. For a later turn, it is the tokens
+    /// by which the longest reply grew.
     pub tokens: Tokens,
     pub time_ns: Nanos,
+    /// Whether every reply has ended.
     pub is_last: bool,
+}
+
+/// A stopwatch for the request's own time, which leaves out the pauses between turns.
+struct RequestClock {
+    /// The sum of all laps so far.
+    elapsed: Nanos,
+    lap_start: Instant,
+}
+
+impl RequestClock {
+    fn start() -> Self {
+        Self { elapsed: Nanos::ZERO, lap_start: Instant::now() }
+    }
+
+    /// Starts a new lap, without counting the time since the last lap ended.
+    fn resume(&mut self) {
+        self.lap_start = Instant::now();
+    }
+
+    /// Ends the current lap, starts the next, and returns the length of the lap that ended.
+    fn lap(&mut self) -> Nanos {
+        let now = Instant::now();
+        let lap = Nanos::from(now - self.lap_start);
+        self.elapsed += lap;
+        self.lap_start = now;
+        lap
+    }
+}
+
+struct ActiveStream {
+    reply: Reply,
+    sampler: TokenSampler,
+}
+
+impl ActiveStream {
+    /// Returns the token that was sampled last and must be fed next, or `None` if the reply has ended.
+    fn token_to_feed(&self) -> Option<u32> {
+        if self.reply.finish.is_some() {
+            return None;
+        }
+        self.reply.tokens.last().copied()
+    }
 }
 
 pub struct Generation {
     prompt_tokens: Tokens,
     prompt_sha256: Sha256,
+    /// The tokens of the prompt that were in the cache before the clock started.
     cached_tokens: Tokens,
+    /// The largest logit after the prompt. It differs between runs if a cache was not really emptied.
     top_logit: f32,
-    /// The prompt, and the first stream's tokens.
+    /// The prompt's tokens followed by the first stream's, which is the text that a drafter continues.
     history: Vec<u32>,
-    streams: Vec<(Reply, Picker)>,
+    streams: Vec<ActiveStream>,
+    /// Every lap of `clock` is added to one of these costs, so they add up to the request's time.
     costs: Costs,
     drafts: Drafts,
-    /// The request's time at the last lap, and that moment.
-    clock: (Nanos, Instant),
+    clock: RequestClock,
 }
 
-fn speculative(responder: &mut Responder) -> Result<&mut dyn Speculative> {
-    responder.engine.speculative().ok_or_else(cannot_speculate)
-}
-
-fn cannot_speculate() -> Error {
-    Error::Unsupported("this engine cannot speculate".into())
+fn as_speculative(engine: &mut dyn Engine) -> Result<&mut dyn Speculative> {
+    engine.speculative().ok_or_else(|| Error::Unsupported("this engine cannot speculate".into()))
 }
 
 impl Generation {
-    /// The time since the last lap.
-    fn lap(&mut self) -> Nanos {
-        let now = Instant::now();
-        let lap = Nanos::from(now - self.clock.1);
-        self.clock = (self.clock.0 + lap, now);
-        lap
-    }
+    /// Runs the first turn: builds the prompt, feeds it, and samples each stream's first token.
+    pub fn begin(pipeline: &mut Pipeline, seed: u32) -> Result<(Self, Turn)> {
+        let cached_tokens = pipeline.engine.position()?;
+        let stream_count = pipeline.engine.capabilities().sequences;
+        let builder = &pipeline.prompt_builder;
 
-    fn charge(&mut self, account: fn(&mut Costs) -> &mut Nanos) {
-        let lap = self.lap();
-        *account(&mut self.costs) += lap;
-    }
-
-    pub fn begin(responder: &mut Responder, seed: u32) -> Result<(Self, Turn)> {
-        let cached_tokens = responder.engine.position()?;
-        let (script, streams) = (&responder.script, responder.engine.capabilities().sequences);
-        let start = Instant::now();
-        let mut prompt = script.prompt()?;
-        // Each request is templated and tokenized for itself.
-        for _ in 1..streams {
-            prompt = script.prompt()?;
+        let clock = RequestClock::start();
+        // A server would template and tokenize each stream's request, so that cost is paid for each.
+        let mut prompt = builder.build()?;
+        for _ in 1..stream_count {
+            prompt = builder.build()?;
         }
-        let stream = |index: u32| {
+        let mut streams = Vec::with_capacity(stream_count as usize);
+        for index in 0..stream_count {
             let seed = seed.wrapping_add(index.wrapping_mul(SEED_STRIDE));
-            (
-                Reply::to(&prompt.text),
-                Picker::new(&script.vocabulary, &script.request.samplers, seed),
-            )
-        };
-        let mut this = Self {
+            streams.push(ActiveStream {
+                reply: Reply::new(&prompt.text),
+                sampler: TokenSampler::new(&builder.vocabulary, &builder.request.samplers, seed),
+            });
+        }
+        let mut run = Self {
             prompt_tokens: Tokens(prompt.tokens.len() as u32),
             prompt_sha256: Sha256::of(&prompt.text),
             cached_tokens,
             top_logit: f32::MIN,
-            streams: (0..streams).map(stream).collect(),
             history: prompt.tokens,
+            streams,
             costs: Costs::default(),
             drafts: Drafts::default(),
-            clock: (Nanos::ZERO, start),
+            clock,
         };
-        this.charge(|costs| &mut costs.prompt_ns);
+        run.costs.prompt_ns += run.clock.lap();
 
-        responder.prefill(this.history.get(cached_tokens.count()..).unwrap_or_default())?;
-        this.charge(|costs| &mut costs.prefill_ns);
-        for stream in 0..this.streams.len() {
-            this.emit(responder, stream, stream)?;
+        let uncached = run.history.get(cached_tokens.count()..).unwrap_or_default();
+        pipeline.prefill(uncached)?;
+        run.costs.prefill_ns += run.clock.lap();
+
+        for stream in 0..run.streams.len() {
+            run.sample_token(pipeline, stream, stream)?;
         }
-        this.top_logit = responder.engine.logits_at(0)?.iter().copied().fold(f32::MIN, f32::max);
-        let turn = this.end_turn(responder, this.prompt_tokens - cached_tokens, Nanos::ZERO)?;
-        Ok((this, turn))
+        run.top_logit = pipeline.engine.logits_at(0)?.iter().copied().fold(f32::MIN, f32::max);
+        let turn = run.end_turn(pipeline, run.prompt_tokens - cached_tokens, Nanos::ZERO)?;
+        Ok((run, turn))
     }
 
-    /// Chooses a stream's next token from the engine's output number `output`.
-    fn emit(&mut self, responder: &mut Responder, stream: usize, output: usize) -> Result<u32> {
-        let (vocabulary, request) = (&responder.script.vocabulary, &responder.script.request);
-        let (reply, picker) = &mut self.streams[stream];
+    /// Runs a later turn, which generates for about `time` or until every reply has ended.
+    pub fn advance(&mut self, pipeline: &mut Pipeline, time: Nanos) -> Result<Turn> {
+        let length_before = self.longest_reply();
+        let turn_start = self.clock.elapsed;
+        self.clock.resume();
+        while !self.is_finished() && self.clock.elapsed - turn_start < time {
+            let draft = self.draft(pipeline)?;
+            if draft.is_empty() {
+                self.step(pipeline)?;
+            } else {
+                self.verify(pipeline, &draft)?;
+            }
+        }
+        self.end_turn(pipeline, self.longest_reply() - length_before, turn_start)
+    }
+
+    /// Checks the engine's cache, and describes the turn that began at `turn_start` on `self.clock`.
+    fn end_turn(&self, pipeline: &Pipeline, tokens: Tokens, turn_start: Nanos) -> Result<Turn> {
+        // The newest token has been sampled but not yet fed, so the cache lacks it.
+        let expected = self.prompt_tokens + self.longest_reply() - Tokens(1);
+        check_position(pipeline.engine.as_ref(), expected)?;
+        Ok(Turn { tokens, time_ns: self.clock.elapsed - turn_start, is_last: self.is_finished() })
+    }
+
+    fn is_finished(&self) -> bool {
+        self.streams.iter().all(|stream| stream.reply.finish.is_some())
+    }
+
+    fn longest_reply(&self) -> Tokens {
+        let lengths = self.streams.iter().map(|stream| stream.reply.tokens.len());
+        Tokens(lengths.max().unwrap_or(0) as u32)
+    }
+
+    /// Samples a token from the engine's `logits_at(logits_index)`, and adds it to a stream's reply.
+    fn sample_token(
+        &mut self,
+        pipeline: &mut Pipeline,
+        stream: usize,
+        logits_index: usize,
+    ) -> Result<u32> {
+        let vocabulary = &pipeline.prompt_builder.vocabulary;
+        let request = &pipeline.prompt_builder.request;
+        let ActiveStream { reply, sampler } = &mut self.streams[stream];
+        // A JSON schema constrains only the answer, so its grammar starts once reasoning has ended.
         if let Some(schema) = &request.json_schema
-            && picker.grammar.is_none()
+            && sampler.grammar.is_none()
             && !reply.is_still_reasoning()
         {
-            picker.grammar = Some(vocabulary.grammar(&schema.to_string())?);
-            self.charge(|costs| &mut costs.grammar_setup_ns);
+            sampler.grammar = Some(vocabulary.grammar(&schema.to_string())?);
+            self.costs.grammar_setup_ns += self.clock.lap();
         }
 
-        let (reply, picker) = &mut self.streams[stream];
-        let (token, grammar_ns) = picker.pick(responder.engine.logits_at(output)?)?;
+        let (token, grammar_ns) = sampler.sample(pipeline.engine.logits_at(logits_index)?)?;
         if vocabulary.ends_text(token) {
             reply.finish = Some(FinishReason::Stop);
         } else {
             let start = reply.bytes.len();
             vocabulary.decode(token, &mut reply.bytes);
-            // A grammar takes their spelling for text.
-            if vocabulary.is_control(token) && picker.grammar.is_none() {
+            // A control token is hidden from the reply's text, unless a grammar is in force. A
+            // grammar treats the token's spelling as ordinary text, so the JSON needs those bytes.
+            if vocabulary.is_control(token) && sampler.grammar.is_none() {
                 reply.hidden.push(start..reply.bytes.len());
             }
-            let is_full = reply.tokens.len() + 1 == request.max_tokens.count();
-            reply.finish = is_full.then_some(FinishReason::Length);
+            if reply.tokens.len() + 1 == request.max_tokens.count() {
+                reply.finish = Some(FinishReason::Length);
+            }
         }
-        let lap = self.lap();
-        self.costs.sampling_ns += lap - grammar_ns;
+        self.costs.sampling_ns += self.clock.lap() - grammar_ns;
         self.costs.grammar_ns += grammar_ns;
-        self.streams[stream].0.arrived(token, self.clock.0);
-        self.history.extend((stream == 0).then_some(token));
+
+        reply.add_token(token, self.clock.elapsed);
+        if stream == 0 {
+            self.history.push(token);
+        }
         Ok(token)
     }
 
-    fn is_finished(&self) -> bool {
-        self.streams.iter().all(|(reply, _)| reply.finish.is_some())
-    }
-
-    fn longest(&self) -> Tokens {
-        Tokens(self.streams.iter().map(|(reply, _)| reply.tokens.len()).max().unwrap_or(0) as u32)
-    }
-
-    pub fn advance(&mut self, responder: &mut Responder, time: Nanos) -> Result<Turn> {
-        let (before, start) = (self.longest(), self.clock.0);
-        self.clock.1 = Instant::now();
-        while !self.is_finished() && self.clock.0 - start < time {
-            match self.draft(responder)? {
-                Some(draft) => self.verify(responder, &draft)?,
-                None => self.step(responder)?,
+    /// Generates one token, without a draft, for each stream that has not ended.
+    fn step(&mut self, pipeline: &mut Pipeline) -> Result<()> {
+        let tokens: Vec<Option<u32>> =
+            self.streams.iter().map(ActiveStream::token_to_feed).collect();
+        pipeline.engine.step(&tokens)?;
+        pipeline.engine.synchronize()?;
+        self.costs.decode_ns += self.clock.lap();
+        for (stream, token) in tokens.iter().enumerate() {
+            if token.is_some() {
+                self.sample_token(pipeline, stream, stream)?;
             }
-        }
-        self.end_turn(responder, self.longest() - before, start)
-    }
-
-    fn end_turn(&self, responder: &Responder, tokens: Tokens, start: Nanos) -> Result<Turn> {
-        // The last token has been chosen, and not fed.
-        let expected = self.prompt_tokens + self.longest() - Tokens(1);
-        crate::measure::check_position(responder.engine.as_ref(), expected)?;
-        Ok(Turn { tokens, time_ns: self.clock.0 - start, is_last: self.is_finished() })
-    }
-
-    fn step(&mut self, responder: &mut Responder) -> Result<()> {
-        let next = |(reply, _): &(Reply, Picker)| {
-            reply.tokens.last().copied().filter(|_| reply.finish.is_none())
-        };
-        let tokens = Vec::from_iter(self.streams.iter().map(next));
-        responder.engine.step(&tokens)?;
-        responder.engine.synchronize()?;
-        self.charge(|costs| &mut costs.decode_ns);
-        for stream in (0..tokens.len()).filter(|&stream| tokens[stream].is_some()) {
-            self.emit(responder, stream, stream)?;
         }
         Ok(())
     }
 
-    fn draft(&mut self, responder: &mut Responder) -> Result<Option<Vec<u32>>> {
-        // Verifying gives one token more than it accepts.
-        let room = responder.script.request.max_tokens - self.longest() - Tokens(1);
-        let most = responder.drafting.most.min(room).count();
-        let Some(drafter) = responder.drafter.as_mut().filter(|_| most > 0) else {
-            return Ok(None);
-        };
-        let model = responder.engine.speculative().ok_or_else(cannot_speculate)?;
-        let draft = drafter.draft(model, &self.history, most)?;
+    /// Returns the drafter's guess at the next tokens. The draft is empty if there is no drafter, if
+    /// the drafter has no guess, or if the reply has no room for one.
+    fn draft(&mut self, pipeline: &mut Pipeline) -> Result<Vec<u32>> {
+        let Some(drafter) = &mut pipeline.drafter else { return Ok(Vec::new()) };
+        // Verifying a draft yields the accepted tokens and one more, and all must fit in the reply.
+        let room = pipeline.prompt_builder.request.max_tokens - self.longest_reply() - Tokens(1);
+        let max_length = pipeline.max_draft.min(room).count();
+        if max_length == 0 {
+            return Ok(Vec::new());
+        }
+        let engine = as_speculative(pipeline.engine.as_mut())?;
+        let draft = drafter.draft(engine, &self.history, max_length)?;
         self.drafts.rounds += 1;
-        self.charge(|costs| &mut costs.drafting_ns);
-        Ok((!draft.is_empty()).then_some(draft))
+        self.costs.drafting_ns += self.clock.lap();
+        Ok(draft)
     }
 
-    /// Every token is sampled from the model's own logits, so a draft changes only the time.
-    fn verify(&mut self, responder: &mut Responder, draft: &[u32]) -> Result<()> {
-        let model = speculative(responder)?;
-        model.checkpoint()?;
-        model.feed_draft(&[&self.history[self.history.len() - 1..], draft].concat())?;
-        model.synchronize()?;
-        self.charge(|costs| &mut costs.decode_ns);
+    /// Feeds the draft in one batch, and accepts its tokens for as long as they equal the tokens that
+    /// are sampled from the model's own logits. So a draft changes the time, but not the reply.
+    fn verify(&mut self, pipeline: &mut Pipeline, draft: &[u32]) -> Result<()> {
+        let last_sampled = self.history[self.history.len() - 1];
+        let engine = as_speculative(pipeline.engine.as_mut())?;
+        engine.checkpoint()?;
+        engine.feed_draft(&[&[last_sampled], draft].concat())?;
+        engine.synchronize()?;
+        self.costs.decode_ns += self.clock.lap();
 
         let mut accepted = 0;
-        while Some(&self.emit(responder, 0, accepted)?) == draft.get(accepted) {
-            accepted += 1;
-            if self.is_finished() {
+        while !self.is_finished() {
+            let token = self.sample_token(pipeline, 0, accepted)?;
+            if draft.get(accepted) != Some(&token) {
                 break;
             }
+            accepted += 1;
         }
-        let model = speculative(responder)?;
-        model.cut(Tokens(self.history.len() as u32 - 1))?;
-        model.synchronize()?;
-        // After the last token, nobody waits for that.
+
+        // The cache must hold the whole history but the newest token. This removes the rejected rest.
+        let engine = as_speculative(pipeline.engine.as_mut())?;
+        engine.truncate(Tokens(self.history.len() as u32 - 1))?;
+        engine.synchronize()?;
+        // A rollback after the reply's last token delays no user, and so is not counted.
         if !self.is_finished() {
-            self.charge(|costs| &mut costs.decode_ns);
+            self.costs.decode_ns += self.clock.lap();
         }
-        let first = |count| (0..draft.len()).map(|position| u32::from(position < count)).collect();
-        self.drafts +=
-            &Drafts { rounds: 0, drafted: first(draft.len()), accepted: first(accepted) };
+        self.count_draft(draft.len(), accepted);
         Ok(())
     }
 
+    /// Adds one draft to the counts of how often each of a draft's positions was filled and accepted.
+    fn count_draft(&mut self, length: usize, accepted: usize) {
+        let mut counts = Drafts { rounds: 0, drafted: vec![1; length], accepted: vec![0; length] };
+        counts.accepted[..accepted].fill(1);
+        self.drafts += &counts;
+    }
+
+    /// Returns the run's transcript, and the tokens of the first stream.
     pub fn into_transcript(self) -> (Transcript, Vec<u32>) {
-        let Self { prompt_tokens, prompt_sha256, cached_tokens, top_logit, costs, drafts, .. } =
-            self;
-        let (streams, mut tokens): (_, Vec<_>) =
-            self.streams.into_iter().map(|(reply, _)| reply.into_stream()).unzip();
+        let first_tokens = self.streams[0].reply.tokens.clone();
         let transcript = Transcript {
-            prompt_tokens,
-            prompt_sha256,
-            cached_tokens,
-            top_logit,
-            costs,
-            streams,
-            drafts,
+            prompt_tokens: self.prompt_tokens,
+            prompt_sha256: self.prompt_sha256,
+            cached_tokens: self.cached_tokens,
+            top_logit: self.top_logit,
+            costs: self.costs,
+            streams: self.streams.iter().map(|stream| stream.reply.to_record()).collect(),
+            drafts: self.drafts,
         };
-        (transcript, tokens.swap_remove(0))
+        (transcript, first_tokens)
     }
 }
