@@ -1,62 +1,91 @@
-//! llama-batched-bench's rows, whose rates are totals over the streams.
-
-use serde_json::Value;
+//! Reads the results of llama.cpp's `llama-batched-bench`, which times several sequences at once.
+//! That tool prints a Markdown table or JSON lines. Its rates are totals over all streams.
 
 use super::document::{Document, Outcome};
-use super::entry::{Entry, Figure, Setup};
-use super::{Fields, count, number, setup_of};
+use super::entry::{Entry, Figure};
+use super::json::{Fields, count, number, required_count, string};
+use super::setup::{Setup, setup_of};
 use crate::record::Test;
 use crate::units::Tokens;
 
-pub(super) const DECODE_HEADING: &str = "S_TG t/s";
+/// The heading of the decode rate, by which the tool's table is recognised.
+pub const DECODE_HEADING: &str = "S_TG t/s";
 
-/// The names of the prompt, the generation, the streams and the two rates.
-fn entry(
-    row: &Fields,
-    [prompt, generation, streams, prefill, decode]: [&str; 5],
-) -> Result<(Entry, Setup), String> {
-    let whole = |key: &str| {
-        count(row, key).and_then(|it| u32::try_from(it).ok()).ok_or(format!("{key} is not a count"))
-    };
-    let (test, streams) = (
-        Test { n_prompt: Tokens(whole(prompt)?), ..Test::decode(whole(generation)?) },
-        whole(streams)?,
-    );
-    let rate = |key: &str, tokens: Tokens| {
-        let rate = || number(row, key).map(Figure::stated).ok_or(format!("{key} is not a rate"));
-        (tokens > Tokens::ZERO).then(rate).transpose()
-    };
-    let decode = rate(decode, test.n_gen)?;
-    let entry = Entry {
+/// What the values of a row are called. The table and the JSON use different names.
+struct Names {
+    prompt_tokens: &'static str,
+    generated_tokens: &'static str,
+    streams: &'static str,
+    prefill_rate: &'static str,
+    decode_rate: &'static str,
+}
+
+const JSON_NAMES: Names = Names {
+    prompt_tokens: "pp",
+    generated_tokens: "tg",
+    streams: "pl",
+    prefill_rate: "speed_pp",
+    decode_rate: "speed_tg",
+};
+
+const TABLE_NAMES: Names = Names {
+    prompt_tokens: "PP",
+    generated_tokens: "TG",
+    streams: "B",
+    prefill_rate: "S_PP t/s",
+    decode_rate: DECODE_HEADING,
+};
+
+pub fn read_object(row: &Fields, document: &mut Document) -> Result<Outcome, String> {
+    if !row.contains_key(JSON_NAMES.decode_rate) {
+        return Ok(Outcome::OtherFormat);
+    }
+    let (entry, setup) = entry(row, &JSON_NAMES)?;
+    document.push(entry, setup);
+    Ok(Outcome::Read)
+}
+
+/// Converts a row of the Markdown table, whose keys are the table's headings.
+pub fn table_entry(row: &Fields) -> Result<(Entry, Setup), String> {
+    entry(row, &TABLE_NAMES)
+}
+
+fn entry(row: &Fields, names: &Names) -> Result<(Entry, Setup), String> {
+    let n_prompt = required_count(row, names.prompt_tokens)?;
+    let n_gen = required_count(row, names.generated_tokens)?;
+    let streams = required_count(row, names.streams)?;
+    let decode = rate(row, names.decode_rate, n_gen)?;
+    let prefill = rate(row, names.prefill_rate, n_prompt)?;
+    let mut entry = Entry {
         format: "llama-batched-bench",
-        model: row.get("model_name").and_then(Value::as_str).map(str::to_owned),
-        test: Some(test),
-        context_tokens: Some(test.n_prompt.0.into()),
+        model: string(row, "model_name").map(str::to_owned),
+        test: Some(Test { n_prompt: Tokens(n_prompt), ..Test::decode(n_gen) }),
+        context_tokens: Some(n_prompt.into()),
         concurrency: Some(streams.into()),
-        output_tokens: Some(test.n_gen.0.into()),
-        prefill: rate(prefill, test.n_prompt)?,
+        output_tokens: Some(n_gen.into()),
+        prefill,
         decode,
-        decode_tok_s_per_stream: decode
-            .filter(|_| streams > 0)
-            .map(|it| it.mean / f64::from(streams)),
         samples: Some(1),
-        remark: (count(row, "is_pp_shared") == Some(1))
-            .then(|| "the streams shared one prompt".into()),
         ..Entry::default()
     };
+    if streams > 0 {
+        entry.decode_tok_s_per_stream = decode.map(|rate| rate.mean / f64::from(streams));
+    }
+    if count(row, "is_pp_shared") == Some(1) {
+        entry.add_remark("the streams shared one prompt".into());
+    }
     let mut setup = setup_of(row);
     setup.insert("engine", "llama".into());
     Ok((entry, setup))
 }
 
-pub(super) fn object(row: &Fields, document: &mut Document) -> Outcome {
-    row.get("speed_tg")?;
-    Some(
-        entry(row, ["pp", "tg", "pl", "speed_pp", "speed_tg"])
-            .map(|(entry, setup)| document.push(entry, setup)),
-    )
-}
-
-pub(super) fn table_row(row: Fields) -> Result<(Entry, Setup), String> {
-    entry(&row, ["PP", "TG", "B", "S_PP t/s", DECODE_HEADING])
+/// Reads the rate of a phase. A phase of no tokens has no rate, whatever the tool printed for it.
+fn rate(row: &Fields, key: &str, tokens: u32) -> Result<Option<Figure>, String> {
+    if tokens == 0 {
+        return Ok(None);
+    }
+    match number(row, key) {
+        Some(rate) => Ok(Some(Figure::stated(rate))),
+        None => Err(format!("{key} is not a rate")),
+    }
 }

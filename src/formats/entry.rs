@@ -1,106 +1,95 @@
-//! One result in our own terms, whatever file it came from.
+//! One result in a common form, whatever file it came from. `show` prints one line for each.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde::{Serialize, Serializer};
 
+use super::setup::Setup;
 use crate::record::{Status, Test};
 use crate::stats::{self, Margin};
 use crate::units::Bytes;
 
-/// What was run on what, by llama-bench's names and in one spelling. A missing key is unknown.
-pub type Setup = BTreeMap<&'static str, String>;
-
-/// The keys that say which model it was.
-pub const MODEL_KEYS: [&str; 5] =
-    ["model_sha256", "model_name", "model_size", "model_n_params", "quant"];
-
-/// The keys that say how it was run.
-#[rustfmt::skip]
-pub const SETTING_KEYS: [&str; 23] = [
-    "engine", "workload", "n_threads", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn",
-    "n_gpu_layers", "n_cpu_moe", "split_mode", "main_gpu", "no_kv_offload", "devices", "tensor_split",
-    "embeddings", "tensor_buft_overrides", "no_op_offload", "no_host", "repack", "fit_target",
-    "fit_min_ctx", "is_pp_shared",
-];
-
-/// The keys in which two runs of the same thing may differ.
-#[rustfmt::skip]
-pub const CIRCUMSTANCE_KEYS: [&str; 15] = [
-    "build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "use_mmap",
-    "use_direct_io", "load_mode", "lazy_mode", "cpu_mask", "cpu_strict", "poll", "input", "speculate",
-];
-
-/// Tokens per second over all streams.
+/// A rate in tokens per second, summed over all streams, with what is known of its uncertainty.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Figure {
     pub mean: f64,
-    /// Within its own run, where the file has the samples.
+    /// The 95% margin within the run that measured the rate, if the file gives samples or an interval.
     pub margin: Option<Margin>,
-    /// The standard error of the mean as a share of it, where the file gives samples or their spread.
+    /// The standard error divided by the mean, if the file gives samples or their spread.
     pub noise: Option<f64>,
 }
 
 impl Figure {
+    /// Makes a figure from a rate that a file states without samples or spread.
     pub fn stated(mean: f64) -> Self {
         Self { mean, margin: None, noise: None }
     }
 
+    /// Makes a figure from sampled rates. Returns `None` if there are none.
     pub fn of(rates: &[f64]) -> Option<Self> {
         let margin = Margin::of(rates).filter(|margin| margin.0.is_finite());
         let mean = stats::mean(rates)?;
-        let noise =
-            stats::deviation(rates).and_then(|it| stats::relative_error(mean, it, rates.len()));
+        let noise = stats::deviation(rates)
+            .and_then(|deviation| stats::relative_error(mean, deviation, rates.len()));
         Some(Self { mean, margin, noise })
     }
 
+    /// Returns the low and the high end of the 95% interval.
     pub fn interval(&self) -> Option<(f64, f64)> {
         Some(self.margin?.around(self.mean))
     }
 }
 
+/// In JSON, a figure is only its mean.
 impl Serialize for Figure {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.mean.serialize(serializer)
     }
 }
 
+/// One result. A field is `None` if its file does not give it.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Entry {
+    /// The name of the file's format, such as `llama-bench`.
     pub format: &'static str,
     pub model: Option<String>,
-    /// For the results of tools that feed made-up tokens.
+    /// The llama-bench-style test, such as `pp512`. A real request has none.
     #[serde(serialize_with = "as_text")]
     pub test: Option<Test>,
-    /// In each sequence when its generation starts: the depth and the prompt.
+    /// The tokens in each sequence when its generation starts: the depth plus the prompt.
     pub context_tokens: Option<u64>,
+    /// The number of streams (parallel sequences) that ran at once.
     pub concurrency: Option<u64>,
     pub output_tokens: Option<u64>,
-    /// Of the prompt, which make its time to the first token shorter.
+    /// The prompt tokens that came from a prompt cache, and so shortened the time to the first token.
     pub cached_tokens: Option<u64>,
-    /// Only ever of tokens that were computed.
+    /// The prefill rate. It counts only tokens that were computed, never cached ones.
     #[serde(rename = "prefill_tok_s")]
     pub prefill: Option<Figure>,
     #[serde(rename = "decode_tok_s")]
     pub decode: Option<Figure>,
-    /// Of a prompt and a generation that were timed as one.
+    /// The rate of a prompt and a generation that were timed together, as by llama-bench's `-pg`.
     #[serde(rename = "combined_tok_s")]
     pub combined: Option<Figure>,
     pub decode_tok_s_per_stream: Option<f64>,
+    /// The median time to the first token.
     pub ttft_ms: Option<f64>,
     pub memory_bytes: Option<Bytes>,
-    /// What must be resident, which only a record of `memory` says.
+    /// The memory that must be resident. Only a record of `llm-dyno memory` gives it.
     pub required_bytes: Option<Bytes>,
+    /// How many times the result was measured.
     pub samples: Option<u64>,
+    /// Whether the model has random weights.
     pub synthetic: bool,
-    /// `2 of 80 layers`, for a synthetic model that has only some of the real one's.
+    /// Text such as `2 of 80 layers`, if a synthetic model has only some of the real model's layers.
     pub layer_cut: Option<String>,
+    /// Whether the KV cache was filled to its depth by copying tokens instead of computing them.
     pub fast_fill: bool,
-    /// The run stopped before this result was complete.
+    /// Whether the run stopped before this result was complete.
     pub interrupted: bool,
     pub error: Option<String>,
     pub remark: Option<String>,
+    /// A reader leaves this empty, and hands the set-up to `Document::push`, which fills it in.
     #[serde(serialize_with = "as_map")]
     pub setup: Rc<Setup>,
 }
@@ -114,20 +103,21 @@ fn as_map<S: Serializer>(setup: &Rc<Setup>, serializer: S) -> Result<S::Ok, S::E
 }
 
 impl Entry {
-    /// A file that does not count its streams has one.
+    /// A result that does not give its number of streams is taken to have one.
     pub(crate) fn is_single_stream(&self) -> bool {
         self.concurrency.is_none_or(|count| count == 1)
     }
 
-    /// Each kind of rate, whether it has it or not.
+    /// Returns the three kinds of rate, each with its name in tables.
     pub fn rates(&self) -> [(&'static str, Option<Figure>); 3] {
         [("prefill", self.prefill), ("decode", self.decode), ("both", self.combined)]
     }
 
     pub(crate) fn has_rate(&self) -> bool {
-        self.rates().iter().any(|(_, rate)| rate.is_some())
+        self.prefill.is_some() || self.decode.is_some() || self.combined.is_some()
     }
 
+    /// Puts a remark in front of any that the entry already has.
     pub(crate) fn add_remark(&mut self, remark: String) {
         self.remark = Some(match self.remark.take() {
             Some(earlier) => format!("{remark}; {earlier}"),
@@ -135,7 +125,7 @@ impl Entry {
         });
     }
 
-    /// Its work in a few words.
+    /// Names what was timed, such as `tg128` or `context 8192`.
     pub fn work(&self) -> String {
         match (self.test, self.context_tokens) {
             (Some(test), _) => test.to_string(),
@@ -144,18 +134,30 @@ impl Entry {
         }
     }
 
-    pub fn marks(&self) -> Vec<String> {
-        let marks = [
-            self.interrupted.then(|| Status::INTERRUPTED.into()),
-            self.synthetic.then(|| "synthetic".into()),
-            self.layer_cut.clone(),
-            self.fast_fill.then(|| "fast fill".into()),
-            self.cached_tokens
-                .filter(|&count| count > 0)
-                .map(|count| format!("{count} tokens were cached")),
-            self.remark.clone(),
-            self.error.as_ref().map(|error| format!("failed: {error}")),
-        ];
-        marks.into_iter().flatten().collect()
+    /// Returns the caveats that must be shown wherever this result's rates are.
+    pub fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if self.interrupted {
+            caveats.push(Status::INTERRUPTED.into());
+        }
+        if self.synthetic {
+            caveats.push("synthetic".into());
+        }
+        if let Some(cut) = &self.layer_cut {
+            caveats.push(cut.clone());
+        }
+        if self.fast_fill {
+            caveats.push("fast fill".into());
+        }
+        if let Some(count @ 1..) = self.cached_tokens {
+            caveats.push(format!("{count} tokens were cached"));
+        }
+        if let Some(remark) = &self.remark {
+            caveats.push(remark.clone());
+        }
+        if let Some(error) = &self.error {
+            caveats.push(format!("failed: {error}"));
+        }
+        caveats
     }
 }

@@ -1,65 +1,72 @@
-//! A record as the files of another format.
+//! The files that `export` is about to write. `writers.rs` adds a record's files to them.
 
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{benchmark_result, registry, thread_arm};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::files::{self, Existing};
-use crate::record::{Origin, Record, Row, Series, Target};
+use crate::record::{Origin, Record, Row, Series};
+
+/// A name that `slug` makes is cut to this length, so that a file name built on it stays valid.
+const LONGEST_SLUG: usize = 120;
 
 #[derive(Default)]
 pub struct Export {
-    /// Each with its path below the folder that is exported to.
+    /// Each file's path, relative to the output folder, and its JSON content.
     pub files: Vec<(String, Value)>,
+    /// What the user should know about the export, such as rows that were left out.
     pub notes: Vec<String>,
-    /// For models whose record names none.
+    /// The hub repository and commit from `--origin`, for models whose record names none.
     pub origin: Option<Origin>,
 }
 
 impl Export {
-    /// `path` is the record's, for messages.
-    pub fn add(&mut self, record: &Record, path: &Path, target: Target) -> Result<()> {
-        let write = match target {
-            Target::Registry => registry::write::write,
-            Target::BenchmarkResult => benchmark_result::write::write,
-            Target::ThreadArm => thread_arm::write,
-        };
-        write(record, self).map_err(|problem| {
-            Error::bad_file(path, format!("cannot export to {target}: {problem}"))
-        })
-    }
-
+    /// Adds a note, unless the same note is already there.
     pub(super) fn note(&mut self, note: &str) {
-        self.notes.extend((!self.notes.iter().any(|it| it == note)).then(|| note.to_owned()));
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.to_owned());
+        }
     }
 
-    /// Writes nothing if any file is in the way. One that already holds the same is left alone.
+    /// Writes the files into `folder` and returns their paths. A file that already has the right
+    /// content is left alone. If any other file may not be overwritten, nothing is written.
     pub fn write(&self, folder: &Path, existing: Existing) -> Result<Vec<PathBuf>> {
-        let all =
-            Vec::from_iter(self.files.iter().map(|(name, content)| (folder.join(name), content)));
-        let is_new = |(path, content): &&(PathBuf, &Value)| {
-            files::read_json::<Value>(path).ok().as_ref() != Some(*content)
-        };
-        all.iter()
-            .filter(is_new)
-            .try_for_each(|(path, _)| files::check_writable(path, existing))?;
-        all.iter()
-            .filter(is_new)
-            .try_for_each(|(path, content)| files::write_json(path, content, existing))?;
-        Ok(all.into_iter().map(|(path, _)| path).collect())
+        for (name, content) in &self.files {
+            let path = folder.join(name);
+            if !already_holds(&path, content) {
+                files::check_writable(&path, existing)?;
+            }
+        }
+        let mut paths = Vec::new();
+        for (name, content) in &self.files {
+            let path = folder.join(name);
+            if !already_holds(&path, content) {
+                files::write_json(&path, content, existing)?;
+            }
+            paths.push(path);
+        }
+        Ok(paths)
     }
 }
 
-/// Lowercase letters and digits, with a hyphen between words.
-pub(super) fn slug(text: &str) -> String {
-    let words = text.split(|it: char| !it.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    Vec::from_iter(words).join("-").to_lowercase().chars().take(120).collect()
+fn already_holds(path: &Path, content: &Value) -> bool {
+    files::read_json::<Value>(path).is_ok_and(|found| found == *content)
 }
 
-pub(super) fn series_of(record: &Record) -> Result<Vec<(&Series, &Row)>, String> {
-    Some(record.measured_series())
-        .filter(|all| !all.is_empty())
-        .ok_or("it holds real requests, which `llm-dyno run` measures".into())
+/// Turns text into part of a file name: `Qwen3 8B.gguf` becomes `qwen3-8b-gguf`.
+pub(super) fn slug(text: &str) -> String {
+    let words = text.split(|character: char| !character.is_ascii_alphanumeric());
+    let words = Vec::from_iter(words.filter(|word| !word.is_empty()));
+    words.join("-").to_lowercase().chars().take(LONGEST_SLUG).collect()
+}
+
+/// Returns each series (the repetitions of one request) of a record of `run`, with a row that has
+/// the series' settings. Any other record is an error, for the formats that hold only requests.
+pub(super) fn required_series(record: &Record) -> Result<Vec<(&Series, &Row)>, String> {
+    let series = record.measured_series();
+    if series.is_empty() {
+        return Err("it holds real requests, which `llm-dyno run` measures".into());
+    }
+    Ok(series)
 }

@@ -1,93 +1,177 @@
-//! Settings as llama.cpp's tools and Ollama take them.
+//! Writes a row's settings as flags for llama.cpp's tools and as settings for Ollama, so that what
+//! `tune` recommends can be pasted.
 
+use super::llama_bench::cpu_mask;
 use crate::engine::Features;
 use crate::record::{Effective, EngineKind, Row, Settings};
 use crate::units::Tokens;
 
-/// As one word of a POSIX shell.
+/// Quotes text, if that is needed for a POSIX shell to read it as one word.
 pub(crate) fn quoted(text: &str) -> String {
-    if !text.is_empty()
-        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_.,/:=@%+".contains(it))
-    {
+    let is_safe =
+        |character: char| character.is_ascii_alphanumeric() || "-_.,/:=@%+".contains(character);
+    if !text.is_empty() && text.chars().all(is_safe) {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-fn ran(row: &Row) -> Option<(&Settings, &Effective)> {
-    Some((&row.settings, row.effective.as_ref()?))
-        .filter(|_| Features::of(row.settings.engine).has_llama_cpp_flags)
+/// Returns what the engine really did for a row, if the row ran on an engine with llama.cpp's flags.
+fn effective_on_llama_cpp(row: &Row) -> Option<&Effective> {
+    if !Features::of(row.settings.engine).has_llama_cpp_flags {
+        return None;
+    }
+    row.effective.as_ref()
 }
 
-/// For llama-cli and llama-server, where prefill has threads of its own. Absent for candle.
+/// Returns the flags for llama-cli and llama-server, or `None` for a row of another engine.
+///
+/// Those tools have separate flags for the threads of prefill and of decode. Only the flags of the
+/// phases that the row measured are given.
 pub fn llama_cpp(row: &Row) -> Option<String> {
-    let ((settings, effective), plain) = (ran(row)?, Settings::new(EngineKind::Llama));
-    let (load, scheduling, usual) = (&settings.load, &settings.scheduling, &plain.load);
-    let (has_prompt, generates) = (row.test.n_prompt > Tokens::ZERO, row.test.n_gen > Tokens::ZERO);
-    let overrides =
-        load.tensor_overrides.iter().map(|(pattern, buffer)| format!("{pattern}={buffer}"));
-
-    let devices = |names: &Vec<String>| {
-        if names.is_empty() { "none".into() } else { quoted(&names.join(",")) }
-    };
-    let layers = if load.n_gpu_layers < 0 { "all".into() } else { load.n_gpu_layers.to_string() };
-    let both = |flag: &str, value: String| {
-        let each = [(generates, ""), (has_prompt, "-batch")].into_iter().filter(|it| it.0);
-        Vec::from_iter(each.map(|(_, suffix)| format!("--{flag}{suffix} {value}"))).join(" ")
-    };
-    let flags = [
-        generates.then(|| format!("-t {}", settings.n_threads)),
-        has_prompt.then(|| {
-            format!("-tb {} -b {} -ub {}", settings.n_threads, settings.n_batch, settings.n_ubatch)
-        }),
-        Some(format!("-fa {}", if effective.flash_attn { "on" } else { "off" })),
-        settings.type_k.map(|kind| format!("-ctk {kind}")),
-        settings.type_v.map(|kind| format!("-ctv {kind}")),
-        (settings.n_parallel > 1).then(|| format!("-np {}", settings.n_parallel)),
-        load.devices.as_ref().map(|names| format!("-dev {}", devices(names))),
-        (!effective.is_cpu_only()).then(|| format!("-ngl {layers}")),
-        (load.n_cpu_moe > 0).then(|| format!("-ncmoe {}", load.n_cpu_moe)),
-        (!load.tensor_overrides.is_empty())
-            .then(|| format!("-ot {}", quoted(&Vec::from_iter(overrides).join(",")))),
-        (load.shares().len() > 1).then(|| {
-            format!("-ts {}", Vec::from_iter(load.shares().iter().map(f32::to_string)).join(","))
-        }),
-        (load.split_mode != usual.split_mode).then(|| format!("-sm {}", load.split_mode)),
-        (load.main_gpu > 0).then(|| format!("-mg {}", load.main_gpu)),
-        (load.load_mode != usual.load_mode).then(|| format!("-lm {}", load.load_mode)),
-        (load.lazy_mode != usual.lazy_mode).then(|| format!("-lzm {}", load.lazy_mode)),
-        load.numa.map(|numa| format!("--numa {numa}")),
-        (!load.repack).then(|| "--no-repack".into()),
-        load.no_host.then(|| "--no-host".into()),
-        settings.no_kv_offload.then(|| "-nkvo".into()),
-        settings.no_op_offload.then(|| "--no-op-offload".into()),
-        (!load.rpc.is_empty()).then(|| "--rpc NODES".into()),
-        (!scheduling.cpus.is_empty())
-            .then(|| both("cpu-mask", super::llama_bench::cpu_mask(&scheduling.cpus))),
-        scheduling.cpu_strict.then(|| both("cpu-strict", 1.to_string())),
-        (scheduling.poll != plain.scheduling.poll)
-            .then(|| both("poll", scheduling.poll.to_string())),
-        (scheduling.priority != 0).then(|| both("prio", scheduling.priority.to_string())),
-    ];
-    Some(Vec::from_iter(flags.into_iter().flatten()).join(" "))
+    let effective = effective_on_llama_cpp(row)?;
+    let settings = &row.settings;
+    let mut flags = Vec::new();
+    if row.test.n_gen > Tokens::ZERO {
+        flags.push(format!("-t {}", settings.n_threads));
+    }
+    if row.test.n_prompt > Tokens::ZERO {
+        let Settings { n_threads, n_batch, n_ubatch, .. } = settings;
+        flags.push(format!("-tb {n_threads} -b {n_batch} -ub {n_ubatch}"));
+    }
+    flags.push(format!("-fa {}", if effective.flash_attn { "on" } else { "off" }));
+    if let Some(type_k) = settings.type_k {
+        flags.push(format!("-ctk {type_k}"));
+    }
+    if let Some(type_v) = settings.type_v {
+        flags.push(format!("-ctv {type_v}"));
+    }
+    if settings.n_parallel > 1 {
+        flags.push(format!("-np {}", settings.n_parallel));
+    }
+    flags.extend(placement_flags(settings, effective));
+    flags.extend(loading_flags(settings));
+    flags.extend(scheduling_flags(row));
+    Some(flags.join(" "))
 }
 
-/// Lines for a Modelfile, then variables for the server. Ollama has no other of these settings.
+/// Returns the flags that say which device holds which tensors.
+fn placement_flags(settings: &Settings, effective: &Effective) -> Vec<String> {
+    let load = &settings.load;
+    let mut flags = Vec::new();
+    match &load.devices {
+        Some(names) if names.is_empty() => flags.push("-dev none".into()),
+        Some(names) => flags.push(format!("-dev {}", quoted(&names.join(",")))),
+        None => {}
+    }
+    if !effective.is_cpu_only() {
+        let layers = load.n_gpu_layers;
+        flags.push(if layers < 0 { "-ngl all".into() } else { format!("-ngl {layers}") });
+    }
+    if load.n_cpu_moe > 0 {
+        flags.push(format!("-ncmoe {}", load.n_cpu_moe));
+    }
+    if !load.tensor_overrides.is_empty() {
+        let overrides =
+            load.tensor_overrides.iter().map(|(pattern, buffer)| format!("{pattern}={buffer}"));
+        flags.push(format!("-ot {}", quoted(&Vec::from_iter(overrides).join(","))));
+    }
+    if load.shares().len() > 1 {
+        let shares = Vec::from_iter(load.shares().iter().map(f32::to_string));
+        flags.push(format!("-ts {}", shares.join(",")));
+    }
+    if load.split_mode != Settings::new(EngineKind::Llama).load.split_mode {
+        flags.push(format!("-sm {}", load.split_mode));
+    }
+    if load.main_gpu > 0 {
+        flags.push(format!("-mg {}", load.main_gpu));
+    }
+    flags
+}
+
+/// Returns the flags that say how the model is loaded, and what may be offloaded.
+fn loading_flags(settings: &Settings) -> Vec<String> {
+    let load = &settings.load;
+    let default = Settings::new(EngineKind::Llama).load;
+    let mut flags = Vec::new();
+    if load.load_mode != default.load_mode {
+        flags.push(format!("-lm {}", load.load_mode));
+    }
+    if load.lazy_mode != default.lazy_mode {
+        flags.push(format!("-lzm {}", load.lazy_mode));
+    }
+    if let Some(numa) = load.numa {
+        flags.push(format!("--numa {numa}"));
+    }
+    if !load.repack {
+        flags.push("--no-repack".into());
+    }
+    if load.no_host {
+        flags.push("--no-host".into());
+    }
+    if settings.no_kv_offload {
+        flags.push("-nkvo".into());
+    }
+    if settings.no_op_offload {
+        flags.push("--no-op-offload".into());
+    }
+    if !load.rpc.is_empty() {
+        // A record holds no host names, so the user must fill in the servers.
+        flags.push("--rpc NODES".into());
+    }
+    flags
+}
+
+/// Returns the flags that say on which CPUs the threads run, how they wait, and at what priority.
+fn scheduling_flags(row: &Row) -> Vec<String> {
+    let scheduling = &row.settings.scheduling;
+    let mut flags = Vec::new();
+    // `--poll` is for the threads of decode, `--poll-batch` for those of prefill, and so on.
+    let mut add = |flag: &str, value: String| {
+        if row.test.n_gen > Tokens::ZERO {
+            flags.push(format!("--{flag} {value}"));
+        }
+        if row.test.n_prompt > Tokens::ZERO {
+            flags.push(format!("--{flag}-batch {value}"));
+        }
+    };
+    if !scheduling.cpus.is_empty() {
+        add("cpu-mask", cpu_mask(&scheduling.cpus));
+    }
+    if scheduling.cpu_strict {
+        add("cpu-strict", "1".into());
+    }
+    if scheduling.poll != Settings::new(EngineKind::Llama).scheduling.poll {
+        add("poll", scheduling.poll.to_string());
+    }
+    if scheduling.priority != 0 {
+        add("prio", scheduling.priority.to_string());
+    }
+    flags
+}
+
+/// Returns lines for a Modelfile, followed by environment variables for Ollama's server. Settings
+/// that Ollama does not offer are left out.
 pub fn ollama(row: &Row) -> Option<Vec<String>> {
-    let (settings, effective) = ran(row)?;
-    let batch = settings.n_ubatch.min(settings.n_batch);
-    // It cannot place single tensors, without which these layers may not fit.
-    let is_by_layer = settings.load.n_cpu_moe == 0 && settings.load.tensor_overrides.is_empty();
-    let limits_gpu = is_by_layer && (!effective.is_cpu_only() || settings.load.devices.is_some());
-    let lines = [
-        Some(format!("PARAMETER num_thread {}", settings.n_threads)),
-        (row.test.n_prompt > Tokens::ZERO).then(|| format!("PARAMETER num_batch {batch}")),
-        limits_gpu.then(|| format!("PARAMETER num_gpu {}", effective.gpu_layers())),
-        Some(format!("OLLAMA_FLASH_ATTENTION={}", u8::from(effective.flash_attn))),
-        settings
-            .type_k
-            .filter(|_| settings.type_k == settings.type_v)
-            .map(|kind| format!("OLLAMA_KV_CACHE_TYPE={kind}")),
-    ];
-    Some(lines.into_iter().flatten().collect())
+    let effective = effective_on_llama_cpp(row)?;
+    let settings = &row.settings;
+    let load = &settings.load;
+    let mut lines = vec![format!("PARAMETER num_thread {}", settings.n_threads)];
+    if row.test.n_prompt > Tokens::ZERO {
+        lines.push(format!("PARAMETER num_batch {}", settings.n_ubatch.min(settings.n_batch)));
+    }
+    // Ollama cannot move single tensors to the CPU. If we did, as many layers may not fit there.
+    let places_whole_layers = load.n_cpu_moe == 0 && load.tensor_overrides.is_empty();
+    let involves_gpus = !effective.is_cpu_only() || load.devices.is_some();
+    if places_whole_layers && involves_gpus {
+        lines.push(format!("PARAMETER num_gpu {}", effective.gpu_layers()));
+    }
+    lines.push(format!("OLLAMA_FLASH_ATTENTION={}", u8::from(effective.flash_attn)));
+    // Ollama has a single setting for the types of K and V.
+    if let Some(cache_type) = settings.type_k
+        && settings.type_k == settings.type_v
+    {
+        lines.push(format!("OLLAMA_KV_CACHE_TYPE={cache_type}"));
+    }
+    Some(lines)
 }

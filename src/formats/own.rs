@@ -1,72 +1,156 @@
-//! Our own records, as entries.
+//! Reads llm-dyno's own records, which every measuring command saves, as entries.
 
 use serde_json::Value;
 
 use super::document::{Document, Outcome};
-use super::entry::{Entry, Figure, Setup};
-use super::{Fields, llama_bench};
-use crate::record::{Memory, Rank, Ranked, Record, Row, Series, Status, Test, Transcript};
+use super::entry::{Entry, Figure};
+use super::json::Fields;
+use super::llama_bench;
+use super::setup::Setup;
+use crate::record::{
+    Memory, MemoryRow, Rank, Ranked, Record, Row, Series, Status, Test, Transcript,
+};
 use crate::stats;
 use crate::units::{Nanos, Rate, Tokens};
 
-pub(super) fn row_entry(record: &Record, row: &Row) -> Result<(Entry, Setup), String> {
-    let (entry, setup) = llama_bench::read::entry(&llama_bench::row_fields(record, row))?;
-    let is_cold_prompt =
-        row.test == Test::prefill(row.test.n_prompt.0) && row.settings.n_parallel == 1;
-    let millis = |rate: &f64| 1e3 * f64::from(row.test.n_prompt.0) / rate;
-    let times = row
-        .estimate(None)
-        .filter(|_| is_cold_prompt)
-        .map(|it| Vec::from_iter(it.pass_rates.iter().map(millis)));
+pub fn read_object(object: &Fields, document: &mut Document) -> Result<Outcome, String> {
+    if !object.contains_key("dyno_version") || !object.contains_key("format") {
+        return Ok(Outcome::OtherFormat);
+    }
+    let record = Record::from_json(Value::Object(object.clone()))?;
+    for (entry, setup) in entries(&record)? {
+        document.push(entry, setup);
+    }
+    // `tune` leaves rows unmeasured on purpose, and marks its interrupted entries one by one.
+    let unmeasured = record.rows.iter().filter(|row| !row.has_result()).count();
+    if unmeasured > 0 && !record.is_of_tune() {
+        let all = record.rows.len();
+        document.note(format!(
+            "the run was interrupted, and {unmeasured} of its {all} rows have no result"
+        ));
+    }
+    if document.record.is_some() {
+        return Err("a file holds one record, and this is a second".into());
+    }
+    document.record = Some(record);
+    Ok(Outcome::Read)
+}
+
+/// Returns every result of a record, each with its set-up.
+pub fn entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
+    if record.is_of_tune() {
+        return tune_entries(record);
+    }
+    let mut entries = Vec::new();
+    // In a record of `run`, a row is one repetition of a request, and its series stands for it.
+    if record.series.is_empty() {
+        for row in &record.rows {
+            if row.error().is_some() || row.rounds() > 0 {
+                entries.push(row_entry(record, row)?);
+            }
+        }
+    }
+    for (series, row) in record.measured_series() {
+        entries.push(series_entry(record, series, row)?);
+    }
+    for memory_row in &record.memory {
+        entries.push(memory_entry(record, memory_row)?);
+    }
+    Ok(entries)
+}
+
+/// Converts a row by way of its llama-bench fields, so that a record and the `bench -o json` of the
+/// same run give the same figures.
+fn row_entry(record: &Record, row: &Row) -> Result<(Entry, Setup), String> {
+    let (mut entry, setup) = llama_bench::read::entry(&llama_bench::row_fields(record, row))?;
+    entry.format = "llm-dyno";
+    entry.model = Some(record.models[row.model].short_name().to_owned());
+    entry.ttft_ms = time_to_first_token_ms(row);
+    if row.error().is_none() {
+        entry.memory_bytes = row.memory.as_ref().map(Memory::total);
+    }
+    Ok((entry, setup))
+}
+
+/// The time of a single prompt at depth 0 is a time to the first token. No other test gives one.
+fn time_to_first_token_ms(row: &Row) -> Option<f64> {
+    let Tokens(n_prompt) = row.test.n_prompt;
+    if row.test != Test::prefill(n_prompt) || row.settings.n_parallel != 1 {
+        return None;
+    }
+    let rates = row.estimate(None)?.pass_rates;
+    stats::median(&Vec::from_iter(rates.iter().map(|rate| 1e3 * f64::from(n_prompt) / rate)))
+}
+
+/// Sums up a series, which is the repetitions of one request of `run`. `row` has its settings.
+fn series_entry(record: &Record, series: &Series, row: &Row) -> Result<(Entry, Setup), String> {
+    let (entry_of_row, mut setup) = row_entry(record, row)?;
+    setup.insert("workload", series.workload.clone());
+    setup.insert("speculate", series.drafting.mode.to_string());
+
+    let runs = Vec::from_iter(series.valid(record));
+    let rates = |rate_of: fn(&Transcript) -> Option<Rate>| {
+        Vec::from_iter(runs.iter().filter_map(|run| rate_of(run)).map(|Rate(rate)| rate))
+    };
+    let first_token_ms =
+        Vec::from_iter(runs.iter().filter_map(|run| run.first_token()).map(Nanos::millis));
+    let streams = row.settings.n_parallel.max(1);
     let entry = Entry {
-        format: "llm-dyno",
-        model: Some(record.models[row.model].short_name().to_owned()),
-        ttft_ms: times.and_then(|times| stats::median(&times)),
-        memory_bytes: row.memory.as_ref().filter(|_| row.error().is_none()).map(Memory::total),
-        ..entry
+        test: None,
+        context_tokens: runs.first().map(|run| run.prompt_tokens.0.into()),
+        output_tokens: runs.iter().map(|run| u64::from(run.output_tokens().0 / streams)).min(),
+        cached_tokens: runs.first().map(|run| run.cached_tokens.0.into()),
+        prefill: Figure::of(&rates(Transcript::prefill_rate)),
+        decode: Figure::of(&rates(Transcript::decode_rate)),
+        combined: None,
+        decode_tok_s_per_stream: stats::mean(&rates(Transcript::per_stream_rate)),
+        ttft_ms: stats::median(&first_token_ms),
+        samples: Some(runs.len() as u64),
+        interrupted: series.is_interrupted(record),
+        ..entry_of_row
     };
     Ok((entry, setup))
 }
 
-pub(super) fn series_entry(
-    record: &Record,
-    series: &Series,
-) -> Option<Result<(Entry, Setup), String>> {
-    let row = series.typical_row(record)?;
-    let all = |figure: fn(&Transcript) -> Option<f64>| {
-        Vec::from_iter(series.valid(record).filter_map(figure))
+/// Converts a row of the `memory` command, by treating it as a test that has a depth and no tokens.
+fn memory_entry(record: &Record, memory_row: &MemoryRow) -> Result<(Entry, Setup), String> {
+    let test = Test { n_depth: memory_row.n_ctx, n_prompt: Tokens::ZERO, n_gen: Tokens::ZERO };
+    let mut row = Row::new(memory_row.model, memory_row.settings.clone(), test);
+    row.memory = memory_row.memory.clone();
+    row.status = match &memory_row.status {
+        Status::Pending => Status::Ok,
+        status => status.clone(),
     };
-    let (first, streams) = (series.valid(record).next(), row.settings.n_parallel);
-    let mean = |rate: Option<Rate>| rate.map(|rate| rate.0);
-    Some(row_entry(record, row).map(|(entry, mut setup)| {
-        setup.extend([
-            ("workload", series.workload.clone()),
-            ("speculate", series.drafting.mode.to_string()),
-        ]);
-        let rates = |rate: fn(&Transcript) -> Option<Rate>| {
-            Vec::from_iter(series.valid(record).filter_map(|it| mean(rate(it))))
-        };
-        let entry = Entry {
-            test: None,
-            context_tokens: first.map(|run| run.prompt_tokens.0.into()),
-            output_tokens: series
-                .valid(record)
-                .map(|run| u64::from(run.output_tokens().0 / streams.max(1)))
-                .min(),
-            cached_tokens: first.map(|run| run.cached_tokens.0.into()),
-            prefill: Figure::of(&rates(Transcript::prefill_rate)),
-            decode: Figure::of(&rates(Transcript::decode_rate)),
-            combined: None,
-            decode_tok_s_per_stream: stats::mean(&rates(Transcript::per_stream_rate)),
-            ttft_ms: stats::median(&all(|run| run.first_token().map(Nanos::millis))),
-            samples: Some(series.valid(record).count() as u64),
-            interrupted: series.is_interrupted(record),
-            ..entry
-        };
-        (entry, setup)
-    }))
+    let (mut entry, setup) = row_entry(record, &row)?;
+    entry.test = None;
+    if let Some(memory) = &memory_row.memory
+        && entry.error.is_none()
+    {
+        entry.required_bytes = Some(memory.required(&memory_row.settings).total());
+    }
+    Ok((entry, setup))
 }
 
+/// Returns one entry for each candidate and test, as `tune` itself printed them.
+fn tune_entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
+    let mut entries = Vec::new();
+    for tuning in &record.tunings {
+        for ranked in tuning.ranking(record) {
+            if !ranked.is_repeat {
+                entries.push(ranked_entry(record, &ranked)?);
+            }
+        }
+    }
+    // Rows are left without a rank only if the tuning of their test was interrupted.
+    for row in record.unranked_rows() {
+        let (mut entry, setup) = row_entry(record, row)?;
+        entry.interrupted = entry.error.is_none();
+        entries.push((entry, setup));
+    }
+    Ok(entries)
+}
+
+/// Converts a candidate of `tune`. Its rank becomes a remark.
 fn ranked_entry(record: &Record, ranked: &Ranked) -> Result<(Entry, Setup), String> {
     let (mut entry, setup) = row_entry(record, &ranked.row)?;
     if let Some(ratio) = ranked.in_screening {
@@ -78,63 +162,4 @@ fn ranked_entry(record: &Record, ranked: &Ranked) -> Result<(Entry, Setup), Stri
         entry.add_remark("the defaults".into());
     }
     Ok((entry, setup))
-}
-
-/// One entry for each set-up and test, as `tune` itself printed them.
-fn tuned_entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
-    let mut entries = Vec::new();
-    for tuning in &record.tunings {
-        for ranked in tuning.ranking(record).iter().filter(|ranked| !ranked.is_repeat) {
-            entries.push(ranked_entry(record, ranked)?);
-        }
-    }
-    for row in record.unranked_rows() {
-        let (entry, setup) = row_entry(record, row)?;
-        entries.push((Entry { interrupted: entry.error.is_none(), ..entry }, setup));
-    }
-    Ok(entries)
-}
-
-pub(super) fn entries(record: &Record) -> Result<Vec<(Entry, Setup)>, String> {
-    if record.is_of_tune() {
-        return tuned_entries(record);
-    }
-    let timed = record
-        .rows
-        .iter()
-        .filter(|row| record.series.is_empty() && (row.error().is_some() || row.rounds() > 0));
-    let memory = record.memory.iter().map(|sized| {
-        let status =
-            if sized.status == Status::Pending { Status::Ok } else { sized.status.clone() };
-        let test = Test { n_depth: sized.n_ctx, n_prompt: Tokens::ZERO, n_gen: Tokens::ZERO };
-        let row = Row {
-            status,
-            memory: sized.memory.clone(),
-            ..Row::new(sized.model, sized.settings.clone(), test)
-        };
-        let (entry, setup) = row_entry(record, &row)?;
-        let memory = sized.memory.as_ref().filter(|_| entry.error.is_none());
-        let required_bytes = memory.map(|memory| memory.required(&sized.settings).total());
-        Ok((Entry { test: None, required_bytes, ..entry }, setup))
-    });
-    let series = record.series.iter().filter_map(|series| series_entry(record, series));
-    timed.map(|row| row_entry(record, row)).chain(series).chain(memory).collect()
-}
-
-pub(super) fn object(object: &Fields, document: &mut Document) -> Outcome {
-    object.get("dyno_version").and(object.get("format"))?;
-    Some(Record::from_json(Value::Object(object.clone())).and_then(|record| {
-        entries(&record)?.into_iter().for_each(|(entry, setup)| document.push(entry, setup));
-        let unmeasured = record.rows.iter().filter(|row| !row.has_result()).count();
-        if unmeasured > 0 && !record.is_of_tune() {
-            let all = record.rows.len();
-            document.note(format!(
-                "the run was interrupted, and {unmeasured} of its {all} rows have no result"
-            ));
-        }
-        match document.record.replace(record) {
-            None => Ok(()),
-            Some(_) => Err("a file holds one record, and this is a second".into()),
-        }
-    }))
 }

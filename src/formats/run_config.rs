@@ -1,17 +1,21 @@
-//! The configs of `benchmark-result`, which were written for a llama.cpp server.
+//! Reads the file of `run --config`: JSON of the version `benchmark-config-1.0`, which names a prompt
+//! suite, a model, and the settings of a llama-server. People write these for the benchmark described
+//! in `benchmark_result/mod.rs`. We run the same request in-process.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{Fields, suite};
+use super::json::{Fields, read_versioned};
+use super::suite;
 use crate::error::{Error, IoContext, Result};
 use crate::files;
-use crate::record::{CacheType, EngineKind, Settings, Speculation, Switch};
+use crate::record::{CacheType, EngineKind, Settings, Speculation, Switch, Workload};
 use crate::study::RequestStudy;
 use crate::units::{Nanos, Tokens};
 
+/// The whole file. Here and in each section, `unused` collects the keys that we do not apply.
 #[derive(Deserialize)]
 struct File {
     run: Schedule,
@@ -47,9 +51,10 @@ struct Telemetry {
     unused: Fields,
 }
 
+/// The settings of the server.
 #[derive(Deserialize)]
 struct Configuration {
-    /// For all slots together.
+    /// The context size of all slots together, as llama-server's `-c` gives it.
     context_size: Option<Tokens>,
     parallel_slots: Option<u32>,
     device: Option<String>,
@@ -61,6 +66,7 @@ struct Configuration {
     kv_cache_k_type: Option<CacheType>,
     kv_cache_v_type: Option<CacheType>,
     thinking_mode: Option<bool>,
+    /// Whether the model's own multi-token prediction (MTP) head drafts tokens.
     #[serde(default)]
     mtp_enabled: bool,
     speculative_type: Option<String>,
@@ -69,12 +75,15 @@ struct Configuration {
     unused: Fields,
 }
 
+/// A config in the terms of the `run` command.
 pub struct RunConfig {
     pub study: RequestStudy,
     pub settings: Settings,
+    /// The path of the model's manifest, which gives the model's path and hash.
     pub manifest: PathBuf,
-    /// The keys that mean nothing without a server, or are notes.
+    /// The keys that were not applied, because they are notes or mean nothing without a server.
     pub unused: Vec<String>,
+    /// The folder at which the paths in the config and in the manifest start.
     root: PathBuf,
 }
 
@@ -83,8 +92,8 @@ impl Configuration {
         let mut settings = Settings::new(EngineKind::Llama);
         settings.load.n_gpu_layers = self.gpu_layers.unwrap_or(settings.load.n_gpu_layers);
         settings.load.devices = self.device.as_ref().map(|names| {
-            let names = names.split(',').filter(|name| !["none", "CPU"].contains(name));
-            names.map(str::to_owned).collect()
+            let gpus = names.split(',').filter(|name| !["none", "CPU"].contains(name));
+            gpus.map(str::to_owned).collect()
         });
         Settings {
             flash_attn: self.flash_attention.unwrap_or(settings.flash_attn),
@@ -97,7 +106,7 @@ impl Configuration {
         }
     }
 
-    fn mode(&self) -> Result<Speculation, String> {
+    fn speculation(&self) -> Result<Speculation, String> {
         match (self.mtp_enabled, self.speculative_type.as_deref()) {
             (true, None | Some("draft-mtp")) => Ok(Speculation::Mtp),
             (false, None | Some("none")) => Ok(Speculation::None),
@@ -108,60 +117,85 @@ impl Configuration {
     }
 }
 
-impl RunConfig {
-    pub fn read(path: &Path) -> Result<Self> {
-        let File { run, inputs, configuration, telemetry, unused } =
-            super::read_versioned(path, "benchmark-config-1.0", "benchmark config")?;
-        // Its paths start at the root of its repository.
-        let whole = std::fs::canonicalize(path).cannot("read", path)?;
-        let root = whole.ancestors().skip(1).find(|root| root.join(&inputs.prompt_suite).is_file());
-        let root = root.ok_or_else(|| {
-            let suite = inputs.prompt_suite.display();
-            Error::bad_file(path, format!("no folder above it holds its prompt suite, {suite}"))
-        })?;
-        let mut workload = suite::read(&root.join(&inputs.prompt_suite))?;
+impl File {
+    fn study(&self, mut workload: Workload) -> Result<RequestStudy, String> {
+        let configuration = &self.configuration;
         workload.request.thinking = workload.request.thinking.or(configuration.thinking_mode);
-
-        let delay = Duration::try_from_secs_f64(run.inter_run_delay_seconds)
-            .map_err(|cause| Error::bad_file(path, format!("inter_run_delay_seconds: {cause}")))?;
-        let (slots, defaults) =
-            (configuration.parallel_slots.unwrap_or(1).max(1), RequestStudy::new(vec![workload]));
-        let interval =
-            telemetry.as_ref().map(|it| Nanos::from_millis(it.interval_milliseconds.into()));
-        let study = RequestStudy {
-            modes: vec![configuration.mode().map_err(|problem| Error::bad_file(path, problem))?],
-            draft_tokens: configuration
-                .speculative_draft_n_max
-                .filter(|_| configuration.mtp_enabled),
-            context: configuration.context_size.map(|size| Tokens(size.0 / slots)),
-            warm_ups: run.warmup_runs,
-            repetitions: run.measured_repetitions,
-            delay: delay.into(),
-            telemetry: interval.or(defaults.telemetry).filter(|&time| time > Nanos::ZERO),
-            ..defaults
+        let delay = Duration::try_from_secs_f64(self.run.inter_run_delay_seconds)
+            .map_err(|cause| format!("inter_run_delay_seconds: {cause}"))?;
+        let slots = configuration.parallel_slots.unwrap_or(1).max(1);
+        let draft_tokens = match configuration.mtp_enabled {
+            true => configuration.speculative_draft_n_max,
+            false => None,
         };
-        let settings = configuration.settings();
-        let sections = [unused, run.unused, inputs.unused, configuration.unused];
-        let unused = sections.into_iter().chain(telemetry.map(|it| it.unused)).flatten();
-        Ok(Self {
-            study,
-            settings,
-            manifest: root.join(inputs.model_manifest),
-            unused: unused.map(|(key, _)| key).filter(|key| key != "schema_version").collect(),
-            root: root.to_owned(),
+        let defaults = RequestStudy::new(vec![workload]);
+        let interval = match &self.telemetry {
+            Some(telemetry) => Some(Nanos::from_millis(telemetry.interval_milliseconds.into())),
+            None => defaults.telemetry,
+        };
+        Ok(RequestStudy {
+            modes: vec![configuration.speculation()?],
+            draft_tokens,
+            context: configuration.context_size.map(|Tokens(size)| Tokens(size / slots)),
+            warm_ups: self.run.warmup_runs,
+            repetitions: self.run.measured_repetitions,
+            delay: delay.into(),
+            // An interval of zero turns the telemetry off.
+            telemetry: interval.filter(|&interval| interval > Nanos::ZERO),
+            ..defaults
         })
     }
 
-    /// Drops what holds only for the config's own model, whose tokenizer set the prompt's bounds.
+    fn unused_keys(&self) -> Vec<String> {
+        let mut sections =
+            vec![&self.unused, &self.run.unused, &self.inputs.unused, &self.configuration.unused];
+        if let Some(telemetry) = &self.telemetry {
+            sections.push(&telemetry.unused);
+        }
+        let keys = sections.into_iter().flat_map(Fields::keys);
+        keys.filter(|key| *key != "schema_version").cloned().collect()
+    }
+}
+
+/// A config's paths start at the root of its repository. That root is taken to be the nearest folder
+/// above the config from which the path of its prompt suite leads to a file.
+fn repository_root(config: &Path, prompt_suite: &Path) -> Result<PathBuf> {
+    let absolute = std::fs::canonicalize(config).cannot("read", config)?;
+    for folder in absolute.ancestors().skip(1) {
+        if folder.join(prompt_suite).is_file() {
+            return Ok(folder.to_owned());
+        }
+    }
+    let problem = format!("no folder above it holds its prompt suite, {}", prompt_suite.display());
+    Err(Error::bad_file(config, problem))
+}
+
+impl RunConfig {
+    pub fn read(path: &Path) -> Result<Self> {
+        let file: File = read_versioned(path, "benchmark-config-1.0", "benchmark config")?;
+        let root = repository_root(path, &file.inputs.prompt_suite)?;
+        let workload = suite::read(&root.join(&file.inputs.prompt_suite))?;
+        Ok(Self {
+            study: file.study(workload).map_err(|problem| Error::bad_file(path, problem))?,
+            settings: file.configuration.settings(),
+            manifest: root.join(&file.inputs.model_manifest),
+            unused: file.unused_keys(),
+            root,
+        })
+    }
+
+    /// Prepares the config for another model than its own. The bounds on the prompt's length are
+    /// dropped, because they were counted with the tokenizer of the config's model.
     pub fn forget_model(&mut self) {
         self.unused.push("model_manifest".into());
         for workload in &mut self.study.workloads {
-            let bounds = workload.acceptance.prompt_range.take();
-            self.unused.extend(bounds.map(|_| "the suite's bounds on prompt tokens".into()));
+            if workload.acceptance.prompt_range.take().is_some() {
+                self.unused.push("the suite's bounds on prompt tokens".into());
+            }
         }
     }
 
-    /// Where its manifest says the model is.
+    /// Returns the path of the model, as the manifest gives it.
     pub fn model(&self) -> Result<PathBuf> {
         #[derive(Deserialize)]
         struct Manifest {

@@ -1,61 +1,89 @@
-//! What a reader must know beside the figures.
+//! The errors, warnings and notes that are printed beside a record's figures.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::bench::label;
-use super::model_label;
-use crate::record::{DriftProbe, Fill, LayerCut, Record, Row, Status};
+use super::cells::model_label;
+use super::run;
+use crate::record::{Fill, LayerCut, Record, Row, Status};
 use crate::telemetry::{self, Warning};
 
-/// A line for each kind of doubt, with the evidence of the first row that has it.
+/// The rows that have one kind of warning.
+struct Affected {
+    first_row: usize,
+    first_warning: Warning,
+    more_rows: usize,
+}
+
+/// Returns a line for each kind of warning, with the evidence from the first row that has it.
 pub fn warnings(record: &Record) -> Vec<String> {
-    let mut by_kind = BTreeMap::new();
+    let mut by_kind: BTreeMap<_, Affected> = BTreeMap::new();
     for (index, row) in record.rows.iter().enumerate() {
         for warning in telemetry::warnings(record, row) {
-            by_kind.entry(warning.kind).or_insert((index, warning, 0)).2 += 1;
+            by_kind
+                .entry(warning.kind)
+                .and_modify(|affected| affected.more_rows += 1)
+                .or_insert(Affected { first_row: index, first_warning: warning, more_rows: 0 });
         }
     }
-    let line = |(index, Warning { kind, evidence, remedy }, rows)| {
-        let more = if rows > 1 { format!(" and {} more", rows - 1) } else { String::new() };
-        format!("{kind} in {}{more}: {evidence}; {remedy}", label(record, index))
-    };
-    by_kind.into_values().map(line).collect()
+    let mut lines = Vec::new();
+    for affected in by_kind.into_values() {
+        let mut rows = label(record, affected.first_row);
+        if affected.more_rows > 0 {
+            rows += &format!(" and {} more", affected.more_rows);
+        }
+        let Warning { kind, evidence, remedy } = affected.first_warning;
+        lines.push(format!("{kind} in {rows}: {evidence}; {remedy}"));
+    }
+    lines
 }
 
-/// A line for each failed row.
+/// Returns a line for each row that failed.
 pub fn errors(record: &Record) -> Vec<String> {
-    let rows = record
-        .rows
-        .iter()
-        .enumerate()
-        .filter_map(|(index, row)| Some(format!("{}: {}", label(record, index), row.error()?)));
-    let memory = record.memory.iter().filter_map(|row| match &row.status {
-        Status::Failed(reason) => Some(format!(
-            "{} at {} tokens: {reason}",
-            model_label(&record.models, row.model),
-            row.n_ctx
-        )),
-        _ => None,
-    });
-    rows.chain(memory).collect()
+    let mut lines = Vec::new();
+    for (index, row) in record.rows.iter().enumerate() {
+        if let Some(error) = row.error() {
+            lines.push(format!("{}: {error}", label(record, index)));
+        }
+    }
+    for row in &record.memory {
+        if let Status::Failed(reason) = &row.status {
+            let model = model_label(&record.models, row.model);
+            lines.push(format!("{model} at {} tokens: {reason}", row.n_ctx));
+        }
+    }
+    lines
 }
 
+/// Returns what a reader needs to know to interpret the figures. No note appears twice.
 pub fn notes(record: &Record) -> Vec<String> {
-    let rows = record.rows.iter().filter(|row| row.estimate(None).is_some());
-    let about_rows: BTreeSet<String> =
-        rows.flat_map(|row| about_row(record, row)).chain(super::run::notes(record)).collect();
-    about_models(record).into_iter().chain(about_rows).chain(drift(record)).collect()
+    let mut about_rows = BTreeSet::from_iter(run::notes(record));
+    for row in rows_with_rates(record) {
+        about_rows.extend(about_row(record, row));
+    }
+    let mut notes = Vec::from_iter(about_models(record));
+    notes.extend(about_rows);
+    if let Some(note) = about_drift(record) {
+        notes.push(note);
+    }
+    notes
 }
 
-/// A note for each synthetic model that has a rate or a size.
+fn rows_with_rates(record: &Record) -> impl Iterator<Item = &Row> {
+    record.rows.iter().filter(|row| row.estimate(None).is_some())
+}
+
+/// Returns a note for each synthetic model whose rate or memory was measured.
 fn about_models(record: &Record) -> BTreeSet<String> {
-    let timed = record.rows.iter().filter(|row| row.estimate(None).is_some()).map(|row| row.model);
+    let mut measured = BTreeSet::from_iter(rows_with_rates(record).map(|row| row.model));
+    measured.extend(record.memory.iter().map(|row| row.model));
     let mut notes = BTreeSet::new();
-    for model in BTreeSet::from_iter(timed.chain(record.memory.iter().map(|row| row.model))) {
-        let (facts, name) = (&record.models[model].facts, record.models[model].short_name());
-        if let Some(cut) = facts.cut {
+    for index in measured {
+        let model = &record.models[index];
+        let name = model.short_name();
+        if let Some(cut) = model.facts.cut {
             notes.insert(about_cut(name, cut));
-        } else if facts.synthetic {
+        } else if model.facts.synthetic {
             notes.insert(format!(
                 "{name} has random weights: its rates and memory are those of its shapes and types, and its output means nothing"
             ));
@@ -64,6 +92,7 @@ fn about_models(record: &Record) -> BTreeSet<String> {
     notes
 }
 
+/// Returns the note for a synthetic model that has only some of the real model's layers.
 pub fn about_cut(name: &str, cut: LayerCut) -> String {
     format!(
         "{name} has random weights and only {cut}: its rates, its memory and the context that fits are not the real model's"
@@ -71,32 +100,48 @@ pub fn about_cut(name: &str, cut: LayerCut) -> String {
 }
 
 fn about_row(record: &Record, row: &Row) -> Vec<String> {
-    let (facts, name) = (&record.models[row.model].facts, model_label(&record.models, row.model));
-    let (context, engine, effective) =
-        (row.test.context(), row.settings.engine, row.effective.as_ref());
-    let is_passed = |limit: &_| context > *limit;
-    let notes = [
-        (row.fill == Some(Fill::Fast)).then(|| "fast fill: depths were filled with copies of a few computed tokens; --fill computed computes them all".to_owned()),
-        facts.trained_context.filter(is_passed).map(|trained| format!("{name} was trained on {trained} tokens; deeper rows time work whose output would be of no use")),
-        (effective.and_then(|effective| effective.ignored_window).filter(is_passed))
-            .map(|window| format!("{engine} ignores the sliding window of {name} when it decodes, and reads past {window} tokens")),
-        (row.timed_tokens().filter(|&timed| record.sampling.is_some() && timed < row.test.length()))
-            .map(|_| "deep generations timed only their first tokens, whose rate is within 1% of the whole's; -r times them all".to_owned()),
-        (row.settings.load.n_gpu_layers > 0 && effective.is_some_and(|effective| effective.gpu_layers() == 0))
-            .then(|| format!("-ngl was given, but {engine} put every layer on the CPU")),
-        row.is_interrupted().then(|| format!("{} was interrupted, and shows the passes that it had", row.test)),
-    ];
-    notes.into_iter().flatten().collect()
+    let name = model_label(&record.models, row.model);
+    let engine = row.settings.engine;
+    let context = row.test.context();
+    let mut notes = Vec::new();
+    if row.fill == Some(Fill::Fast) {
+        notes.push("fast fill: depths were filled with copies of a few computed tokens; --fill computed computes them all".into());
+    }
+    if let Some(trained) = record.models[row.model].facts.trained_context
+        && context > trained
+    {
+        notes.push(format!(
+            "{name} was trained on {trained} tokens; deeper rows time work whose output would be of no use"
+        ));
+    }
+    if let Some(effective) = &row.effective {
+        if let Some(window) = effective.ignored_window
+            && context > window
+        {
+            notes.push(format!(
+                "{engine} ignores the sliding window of {name} when it decodes, and reads past {window} tokens"
+            ));
+        }
+        if row.settings.load.n_gpu_layers > 0 && effective.gpu_layers() == 0 {
+            notes.push(format!("-ngl was given, but {engine} put every layer on the CPU"));
+        }
+    }
+    let is_from_bench = record.sampling.is_some();
+    if is_from_bench && row.timed_tokens().is_some_and(|timed| timed < row.test.length()) {
+        notes.push("deep generations timed only their first tokens, whose rate is within 1% of the whole's; -r times them all".into());
+    }
+    if row.is_interrupted() {
+        notes.push(format!("{} was interrupted, and shows the passes that it had", row.test));
+    }
+    notes
 }
 
-/// The largest change between a first row and its repetition at the end.
-fn drift(record: &Record) -> Option<String> {
-    let change = |probe: &DriftProbe| Some((probe.row, record.drift_ratio(probe)? - 1.0));
-    let (row, change) =
-        record.drift.iter().filter_map(change).max_by(|a, b| a.1.abs().total_cmp(&b.1.abs()))?;
-    Some(format!(
-        "drift: {} ran {:+.1}% at the end of the sweep",
-        label(record, row),
-        100.0 * change
-    ))
+/// A sweep ends by timing early rows again, to see whether the machine's speed has changed. This
+/// returns a note about the largest change.
+fn about_drift(record: &Record) -> Option<String> {
+    let changes =
+        record.drift.iter().filter_map(|probe| Some((probe.row, record.drift_ratio(probe)? - 1.0)));
+    let (row, change) = changes.max_by(|(_, a), (_, b)| a.abs().total_cmp(&b.abs()))?;
+    let percent = 100.0 * change;
+    Some(format!("drift: {} ran {percent:+.1}% at the end of the sweep", label(record, row)))
 }

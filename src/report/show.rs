@@ -1,12 +1,18 @@
-//! The entries of any result files, as one table.
+//! The table and the JSON of `show`, which lists the entries of any mix of result files.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use serde::Serialize;
 
-use super::{Table, or_absent};
-use crate::formats::entry::{CIRCUMSTANCE_KEYS, Entry, Figure, SETTING_KEYS};
+use super::cells::or_absent;
+use super::table::Table;
+use crate::formats::entry::{Entry, Figure};
+use crate::formats::setup::{CIRCUMSTANCE_KEYS, SETTING_KEYS};
 use crate::formats::{Document, llama_bench};
 use crate::units::Rate;
 
+/// An entry, with the name of the file that it came from.
 #[derive(Serialize)]
 pub struct Shown<'a> {
     pub file: &'a str,
@@ -15,93 +21,117 @@ pub struct Shown<'a> {
 }
 
 pub fn rows(documents: &[Document]) -> Vec<Shown<'_>> {
-    let each =
-        documents.iter().map(|it| it.entries.iter().map(|entry| Shown { file: &it.name, entry }));
-    each.flatten().collect()
+    let mut rows = Vec::new();
+    for document in documents {
+        rows.extend(document.entries.iter().map(|entry| Shown { file: &document.name, entry }));
+    }
+    rows
 }
 
-/// The keys of the set-up in which entries of one model differ, each with a heading.
-pub(super) fn varying(entries: &[&Entry]) -> Vec<(&'static str, &'static str)> {
-    let mut seen = std::collections::HashSet::new();
-    let mut firsts = std::collections::HashMap::new();
-    let distinct =
-        entries.iter().filter(|it| seen.insert((std::rc::Rc::as_ptr(&it.setup), &it.model)));
-    let pairs = Vec::from_iter(
-        distinct.map(|entry| (*firsts.entry((entry.format, &entry.model)).or_insert(entry), entry)),
-    );
-    let keys =
-        SETTING_KEYS.into_iter().chain(CIRCUMSTANCE_KEYS).filter(|key| *key != "build_number");
-    let keys = keys.filter(|key| {
-        pairs.iter().any(|(first, entry)| first.setup.get(key) != entry.setup.get(key))
-    });
-    let own = [("n_threads", "threads"), ("build_commit", "build")];
-    keys.map(|key| {
-        (
-            key,
-            llama_bench::HEADINGS.iter().chain(&own).find(|it| it.0 == key).map_or(key, |it| it.1),
-        )
-    })
-    .collect()
+/// Returns the set-up keys in which entries of the same format and model differ from each other.
+pub(super) fn varying_keys(entries: &[&Entry]) -> Vec<&'static str> {
+    // Each entry is compared with the first of its format and model. Equal set-ups of one file share
+    // one allocation, so their address lets us skip the repeats without comparing them.
+    let mut seen = HashSet::new();
+    let mut first_of_model = HashMap::new();
+    let mut pairs = Vec::new();
+    for entry in entries {
+        if seen.insert((Rc::as_ptr(&entry.setup), &entry.model)) {
+            let first = *first_of_model.entry((entry.format, &entry.model)).or_insert(entry);
+            pairs.push((&first.setup, &entry.setup));
+        }
+    }
+    let varies = |key: &str| pairs.iter().any(|(first, other)| first.get(key) != other.get(key));
+    let keys = SETTING_KEYS.into_iter().chain(CIRCUMSTANCE_KEYS);
+    // The build number would only repeat what the build's commit shows.
+    keys.filter(|&key| key != "build_number" && varies(key)).collect()
+}
+
+/// Returns the column heading for a set-up key.
+pub(super) fn heading(key: &'static str) -> &'static str {
+    match key {
+        "n_threads" => "threads",
+        "build_commit" => "build",
+        _ => match llama_bench::HEADINGS.into_iter().find(|&(field, _)| field == key) {
+            Some((_, heading)) => heading,
+            None => key,
+        },
+    }
+}
+
+/// Adds a column for each set-up key that tells entries of one model apart.
+pub(super) fn add_varying_settings(table: &mut Table, entries: &[&Entry]) {
+    for key in varying_keys(entries) {
+        table.right(heading(key), entries.iter().map(|entry| or_absent(entry.setup.get(key))));
+    }
 }
 
 pub fn table(rows: &[Shown]) -> Table {
     let entries = Vec::from_iter(rows.iter().map(|row| row.entry));
-    let each = || entries.iter();
-    let rate = |rate: Option<Figure>| rate.map(|rate| Rate(rate.mean));
+    let each = || entries.iter().copied();
+    let rate = |figure: Option<Figure>| figure.map(|figure| Rate(figure.mean));
+    let first_token = |entry: &Entry| entry.ttft_ms.map(|millis| format!("{millis:.1}"));
+
     let mut table = Table::default();
     table.left("model", each().map(|entry| or_absent(entry.model.as_ref())));
-    for (key, heading) in varying(&entries) {
-        table.right(heading, each().map(|entry| or_absent(entry.setup.get(key))));
-    }
-    table.sparse("test", each().map(|entry| entry.test));
+    add_varying_settings(&mut table, &entries);
+    table.optional("test", each().map(|entry| entry.test));
     table.right("context", each().map(|entry| or_absent(entry.context_tokens)));
     table.right("streams", each().map(|entry| or_absent(entry.concurrency)));
-    table
-        .sparse("output", each().map(|entry| entry.output_tokens.filter(|_| entry.test.is_none())));
+    table.optional("output", each().map(output_tokens));
     table.right("prefill t/s", each().map(|entry| or_absent(rate(entry.prefill))));
     table.right("decode t/s", each().map(|entry| or_absent(rate(entry.decode))));
-    table.sparse(
-        "per stream",
-        each().map(|it| it.decode_tok_s_per_stream.filter(|_| it.concurrency > Some(1)).map(Rate)),
-    );
-    table.sparse("both t/s", each().map(|entry| rate(entry.combined)));
-    table.sparse(
-        "first token, ms",
-        each().map(|entry| entry.ttft_ms.map(|millis| format!("{millis:.1}"))),
-    );
-    table.sparse("memory", each().map(|entry| entry.memory_bytes));
-    table.sparse("must be resident", each().map(|entry| entry.required_bytes));
-    let marks = Vec::from_iter(each().map(|entry| entry.marks().join("; ")));
-    if marks.iter().any(|marks| !marks.is_empty()) {
-        table.left("remarks", marks);
+    table.optional("per stream", each().map(rate_per_stream));
+    table.optional("both t/s", each().map(|entry| rate(entry.combined)));
+    table.optional("first token, ms", each().map(first_token));
+    table.optional("memory", each().map(|entry| entry.memory_bytes));
+    table.optional("must be resident", each().map(|entry| entry.required_bytes));
+    let remarks = Vec::from_iter(each().map(|entry| entry.caveats().join("; ")));
+    if remarks.iter().any(|remark| !remark.is_empty()) {
+        table.left("remarks", remarks);
     }
     if rows.iter().any(|row| row.file != rows[0].file) {
-        table.left(
-            "file",
-            rows.iter().map(|row| row.file.rsplit(['/', '\\']).next().unwrap_or(row.file)),
-        );
+        table.left("file", rows.iter().map(|row| without_folders(row.file)));
     }
     table
 }
 
-/// A line for each summary that disagrees with its raw runs.
-pub fn disagreements(document: &Document) -> impl Iterator<Item = String> {
-    let all = document.audit.iter().flat_map(|audit| &audit.disagreements);
-    all.map(|it| {
-        format!(
-            "{}: {} is {}, and the runs give {}",
-            document.name, it.field, it.stated, it.derived
-        )
-    })
+/// A test such as `tg128` already shows its output tokens, so they are given only without a test.
+fn output_tokens(entry: &Entry) -> Option<u64> {
+    if entry.test.is_none() { entry.output_tokens } else { None }
 }
 
-pub fn notes(document: &Document) -> impl Iterator<Item = String> {
-    let audit = document.audit.as_ref().map(|audit| match audit.checked {
-        0 => "it has no summaries with raw runs behind them, so nothing was checked".to_owned(),
-        checked => format!(
-            "{} of {checked} figures agree with the raw runs",
-            checked - audit.disagreements.len()
-        ),
-    });
-    document.notes.iter().cloned().chain(audit).map(|note| format!("{}: {note}", document.name))
+/// With one stream, this rate would only repeat the decode rate.
+fn rate_per_stream(entry: &Entry) -> Option<Rate> {
+    if entry.concurrency? > 1 { entry.decode_tok_s_per_stream.map(Rate) } else { None }
+}
+
+fn without_folders(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}
+
+/// Returns a line for each summary that `--check` found to disagree with its raw runs.
+pub fn disagreements(document: &Document) -> Vec<String> {
+    let Some(audit) = &document.audit else { return Vec::new() };
+    let mut lines = Vec::new();
+    for found in &audit.disagreements {
+        lines.push(format!(
+            "{}: {} is {}, and the runs give {}",
+            document.name, found.field, found.stated, found.derived
+        ));
+    }
+    lines
+}
+
+/// Returns the notes about a file, and the outcome of `--check`. Each begins with the file's name.
+pub fn notes(document: &Document) -> Vec<String> {
+    let mut notes = document.notes.clone();
+    if let Some(audit) = &document.audit {
+        let agreeing = audit.checked - audit.disagreements.len();
+        notes.push(match audit.checked {
+            0 => "it has no summaries with raw runs behind them, so nothing was checked".to_owned(),
+            checked => format!("{agreeing} of {checked} figures agree with the raw runs"),
+        });
+    }
+    notes.iter().map(|note| format!("{}: {note}", document.name)).collect()
 }

@@ -1,262 +1,205 @@
-//! llama-bench's rows of every age, and our own of the same shape.
+//! Reads the JSON rows of any version of llama.cpp's `llama-bench`, and those of `llm-dyno bench`. The
+//! readers of CSV and of Markdown turn their rows into the same fields, and then call `entry`.
+//!
+//! In the field names, `ts` stands for tokens per second.
 
 use serde_json::{Value, json};
 
-use crate::formats::audit::Places;
+use crate::formats::audit::{Audit, Places};
 use crate::formats::document::{Document, Outcome};
-use crate::formats::entry::{Entry, Figure, Setup};
-use crate::formats::{Fields, count, number, setup_of};
+use crate::formats::entry::{Entry, Figure};
+use crate::formats::json::{Fields, count, number, required_count, string};
+use crate::formats::setup::{Setup, setup_of};
 use crate::record::{Status, Test};
 use crate::stats::{self, Margin};
-use crate::units::Tokens;
+use crate::units::{Bytes, Tokens};
 
-const FORMAT: &str = "llama-bench";
+/// The name of a quant type is one of these prefixes followed by a digit, as in `Q4_K` or `BF16`.
+const QUANT_PREFIXES: [&str; 7] = ["Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"];
 
-/// As llama-bench's table has them, so that its formats can be matched with each other.
-fn add_model(setup: &mut Setup, row: &Fields) {
-    let printed = |key, large: f64, units: [&str; 2], step: f64| match number(row, key) {
-        Some(value) if value < large => Some(format!("{:.2} {}", value / large * step, units[0])),
-        Some(value) => Some(format!("{:.2} {}", value / large, units[1])),
-        None => Some(row.get(key)?.as_str()?.to_owned()),
-    };
-    setup.extend(
-        printed("model_size", 1024f64.powi(3), ["MiB", "GiB"], 1024.0).map(|it| ("model_size", it)),
-    );
-    setup.extend(
-        printed("model_n_params", 1e9, ["M", "B"], 1000.0).map(|it| ("model_n_params", it)),
-    );
-    let is_quant = |word: &&str| {
-        let mut rests = ["Q", "IQ", "TQ", "F", "BF", "MXFP", "NVFP"]
-            .iter()
-            .filter_map(|it| word.strip_prefix(it));
-        rests.any(|rest| rest.starts_with(|it: char| it.is_ascii_digit()))
-    };
-    let quant =
-        row.get("model_type").and_then(Value::as_str).and_then(|it| it.split(' ').find(is_quant));
-    setup.extend(quant.map(|quant| ("quant", quant.to_owned())));
+pub fn read_object(row: &Fields, document: &mut Document) -> Result<Outcome, String> {
+    if !row.contains_key("avg_ts") || !row.contains_key("n_gen") {
+        return Ok(Outcome::OtherFormat);
+    }
+    let (entry, setup) = entry(row)?;
+    if let Some(audit) = &mut document.audit {
+        check_means(audit, document.entries.len() + 1, row, &entry);
+    }
+    document.push(entry, setup);
+    Ok(Outcome::Read)
 }
 
-fn test(row: &Fields) -> Result<Test, String> {
-    let tokens = |key: &str| match row.get(key) {
-        None if key == "n_depth" => Ok(Tokens::ZERO),
-        _ => count(row, key)
-            .and_then(|it| it.try_into().ok())
-            .map(Tokens)
-            .ok_or(format!("{key} is not a count")),
+/// Checks a row's means against its samples. The standard deviations are not checked, because
+/// llama-bench's formula for them loses digits.
+fn check_means(audit: &mut Audit, row_number: usize, row: &Fields, entry: &Entry) {
+    let times = samples(row, "samples_ns");
+    if times.is_empty() {
+        return;
+    }
+    let tokens_per_stream = entry.test.map_or(0.0, |test| f64::from(test.length().0));
+    let tokens = tokens_per_stream * entry.concurrency.unwrap_or(1) as f64;
+    let rates = Vec::from_iter(times.iter().map(|time| 1e9 * tokens / time));
+    let derived = json!({ "avg_ts": stats::mean(&rates), "avg_ns": stats::mean(&times) });
+    // llama-bench truncates its mean time, so that is checked only to tens of nanoseconds. Rates are
+    // checked to six decimals, or to two in a row of llm-dyno's.
+    let is_from_llm_dyno = row.contains_key("ts_ci_low");
+    let places: Places = match is_from_llm_dyno {
+        true => |field| if field == "avg_ns" { -1 } else { 2 },
+        false => |field| if field == "avg_ns" { -1 } else { 6 },
     };
-    Ok(Test { n_prompt: tokens("n_prompt")?, n_gen: tokens("n_gen")?, n_depth: tokens("n_depth")? })
+    audit.compare(&format!("row {row_number}"), &row.clone().into(), &derived, places);
 }
 
-fn samples(row: &Fields, key: &str) -> Vec<f64> {
-    let list = row.get(key).and_then(Value::as_array).into_iter().flatten();
-    list.filter_map(Value::as_f64).collect()
-}
-
-/// A row under JSON's names. Its values may be text.
-pub(in crate::formats) fn entry(row: &Fields) -> Result<(Entry, Setup), String> {
-    let (test, streams) = (test(row)?, count(row, "n_parallel").unwrap_or(1).max(1));
-    let text = |key: &str| row.get(key).and_then(Value::as_str).filter(|it| !it.is_empty());
-    let error = text("error").or(text("status").filter(|it| *it == "failed"));
+/// Converts a row whose keys are llama-bench's field names. Its numbers may be given as text.
+pub fn entry(row: &Fields) -> Result<(Entry, Setup), String> {
+    let test = test(row)?;
+    let streams = count(row, "n_parallel").unwrap_or(1).max(1);
+    let text = |key: &str| string(row, key).filter(|text| !text.is_empty());
+    let error = text("error").or(text("status").filter(|status| *status == "failed"));
     let mean = number(row, "avg_ts");
+    // Only a row of llm-dyno's may lack a rate, and such a row has a status or an error.
     if mean.is_none() && error.is_none() && !row.contains_key("status") {
         return Err("avg_ts is not a rate".into());
     }
-    // A spreadsheet can turn 132.052 into 132052, and a ragged row can shift.
-    let implied =
-        number(row, "avg_ns").map(|time| 1e9 * f64::from(test.length().0) * streams as f64 / time);
-    if mean.zip(implied).is_some_and(|(mean, implied)| !(0.5..20.0).contains(&(mean / implied))) {
-        return Err("avg_ts does not go with avg_ns and the tokens".into());
+    if let (Some(mean), Some(time_ns)) = (mean, number(row, "avg_ns")) {
+        check_rate_against_time(mean, time_ns, test, streams)?;
     }
     let rates = samples(row, "samples_ts");
-    let stated = number(row, "ts_ci_high")
-        .zip(number(row, "ts_ci_low"))
-        .map(|(high, low)| Margin((high / low).ln() / 2.0));
-    let (stated, sampled) = (stated.filter(|it| it.0.is_finite()), Figure::of(&rates));
-    let margin = stated.or_else(|| sampled?.margin);
-    // CSV and Markdown do not say how many passes gave their deviation, and two is the fewest.
-    let from_deviation = || stats::relative_error(mean?, number(row, "stddev_ts")?, 2);
-    let noise = sampled
-        .and_then(|it| it.noise)
-        .or_else(from_deviation)
-        .or(stated.map(Margin::relative_error));
-    let figure = mean.map(|mean| Figure { mean, margin, noise });
-    let (has_prompt, generates) = (test.n_prompt > Tokens::ZERO, test.n_gen > Tokens::ZERO);
-    let phase =
-        |is_alone: bool, key| if is_alone { figure } else { number(row, key).map(Figure::stated) };
-    let decode = phase(!has_prompt, "decode_ts");
+    let overall = mean.map(|mean| figure(row, mean, &rates));
 
-    let mut setup = setup_of(row);
-    setup.entry("engine").or_insert_with(|| "llama".into());
-    add_model(&mut setup, row);
-    let name = text("model_type").unwrap_or_default();
-    let synthetic_mark = name.strip_suffix(')').and_then(|it| it.rsplit_once("(synthetic"));
+    // If a test has both phases, `avg_ts` covers both, and only llm-dyno adds each phase's own rate.
+    let has_prompt = test.n_prompt > Tokens::ZERO;
+    let generates = test.n_gen > Tokens::ZERO;
+    let prefill = if generates { number(row, "prefill_ts").map(Figure::stated) } else { overall };
+    let decode = if has_prompt { number(row, "decode_ts").map(Figure::stated) } else { overall };
+    let combined = if has_prompt && generates { overall } else { None };
+
+    let model = text("model_type");
+    let synthetic_note = model.and_then(synthetic_note);
     let entry = Entry {
-        format: FORMAT,
-        model: text("model_type").map(str::to_owned),
+        format: "llama-bench",
+        model: model.map(str::to_owned),
         test: Some(test),
         context_tokens: Some((test.n_depth + test.n_prompt).0.into()),
         concurrency: Some(streams),
         output_tokens: generates.then_some(test.n_gen.0.into()),
-        prefill: phase(!generates, "prefill_ts"),
+        prefill,
         decode,
-        combined: figure.filter(|_| has_prompt && generates),
+        combined,
         decode_tok_s_per_stream: decode.map(|rate| rate.mean / streams as f64),
         samples: (!rates.is_empty()).then_some(rates.len() as u64),
-        synthetic: synthetic_mark.is_some(),
-        layer_cut: synthetic_mark.and_then(|(_, rest)| rest.strip_prefix(", ")).map(str::to_owned),
+        synthetic: synthetic_note.is_some(),
+        layer_cut: synthetic_note.and_then(|note| note.strip_prefix(", ")).map(str::to_owned),
         interrupted: text("status") == Some(Status::INTERRUPTED),
         fast_fill: text("fill") == Some("fast"),
         error: error.map(str::to_owned),
-        remark: text("concerns").map(|it| format!("doubts: {it}")),
+        remark: text("concerns").map(|kinds| format!("doubts: {kinds}")),
         ..Entry::default()
     };
-    Ok((entry, setup))
+    Ok((entry, setup(row)))
 }
 
-pub(in crate::formats) fn object(row: &Fields, document: &mut Document) -> Outcome {
-    row.get("avg_ts").and(row.get("n_gen"))?;
-    Some(entry(row).map(|(entry, setup)| {
-        let times = samples(row, "samples_ns");
-        if let Some(audit) = document.audit.as_mut().filter(|_| !times.is_empty()) {
-            let tokens = entry.test.map_or(0.0, |it| f64::from(it.length().0));
-            let tokens = tokens * entry.concurrency.unwrap_or(1) as f64;
-            let rates = Vec::from_iter(times.iter().map(|time| 1e9 * tokens / time));
-            // Its deviations lose digits to cancellation, so they are not checked.
-            let derived = json!({ "avg_ts": stats::mean(&rates), "avg_ns": stats::mean(&times) });
-            // Its mean time is cut, not rounded, and our own rates have two decimals.
-            let places: Places = match row.contains_key("ts_ci_low") {
-                true => |field| if field == "avg_ns" { -1 } else { 2 },
-                false => |field| if field == "avg_ns" { -1 } else { 6 },
-            };
-            let name = format!("row {}", document.entries.len() + 1);
-            audit.compare(&name, &row.clone().into(), &derived, places);
-        }
-        document.push(entry, setup);
-    }))
+fn test(row: &Fields) -> Result<Test, String> {
+    let n_prompt = required_count(row, "n_prompt")?;
+    let n_gen = required_count(row, "n_gen")?;
+    // Older versions of llama-bench have no depth.
+    let n_depth = if row.contains_key("n_depth") { required_count(row, "n_depth")? } else { 0 };
+    Ok(Test { n_prompt: Tokens(n_prompt), n_gen: Tokens(n_gen), n_depth: Tokens(n_depth) })
 }
 
-fn is_header<'a>(mut cells: impl Iterator<Item = &'a str> + Clone) -> bool {
-    cells.clone().any(|it| it.trim() == "avg_ts") && cells.any(|it| it.trim() == "n_gen")
-}
-
-/// As llama-bench writes it, or as a spreadsheet saves it again.
-pub(in crate::formats) fn csv(text: &str, document: &mut Document) -> Outcome {
-    let found = text.find("avg_ts")?;
-    let start = text[..found].rfind('\n').map_or(0, |end| end + 1);
-    let delimiter = text[start..found]
-        .trim_end_matches(['"', ' '])
-        .bytes()
-        .last()
-        .filter(|it| b",;\t".contains(it))?;
-    let mut builder = csv::ReaderBuilder::new();
-    builder.has_headers(false).flexible(true).delimiter(delimiter);
-    let (mut header, mut first_cell) = (Vec::<String>::new(), String::new());
-    let read = |cells: csv::Result<csv::StringRecord>| {
-        let cells = cells.map_err(|cause| cause.to_string())?;
-        let used = cells.len() - cells.iter().rev().take_while(|it| it.trim().is_empty()).count();
-        if is_header(Vec::from_iter(&cells).into_iter()) {
-            header = cells.iter().take(used).map(|it| it.trim().to_owned()).collect();
-            return Ok(());
-        }
-        let position = cells.position().expect("a reader gives positions");
-        let line = || position.line() as usize + text[..start].matches('\n').count();
-        let rate_column =
-            header.iter().position(|it| it == "avg_ts").ok_or("the header lacks n_gen")?;
-        if used <= rate_column || cells.len() < header.len() {
-            // Anything else this short is a line of the log.
-            if used > 0 && cells[0] == first_cell {
-                document.note(format!("the row on line {} is cut short, and is left out", line()));
-            }
-            return Ok(());
-        }
-        // One version's header lacked columns near its start, so longer rows are read from their end.
-        let extra = used.saturating_sub(header.len());
-        let trusted =
-            if extra > 0 { header.iter().position(|it| it == "cpu_info").unwrap_or(0) } else { 0 };
-        if extra > 0 {
-            document.note("its rows are longer than its header, and were read from their end");
-        }
-        let value = |cell: &str| match cell.trim() {
-            number if delimiter != b',' && number.replace(',', ".").parse::<f64>().is_ok() => {
-                number.replace(',', ".").into()
-            }
-            text => Value::from(text),
-        };
-        let row = header.iter().cloned().zip(cells.iter().skip(extra).map(value)).skip(trusted);
-        let row = Fields::from_iter(row);
-        if row.get("model_type").is_some_and(|model| model == "") {
-            document.note(format!(
-                "line {} names no model, as a line of totals would, and is left out",
-                line()
-            ));
-            return Ok(());
-        }
-        let (entry, setup) =
-            entry(&row).map_err(|problem| format!("line {}: {problem}", line()))?;
-        cells[0].clone_into(&mut first_cell);
-        document.push(entry, setup);
-        Ok(())
-    };
-    Some(builder.from_reader(&text.as_bytes()[start..]).records().try_for_each(read))
-}
-
-/// `pp512`, `tg 128` or `pp512+tg128 @ d4096`, as counts under JSON's names.
-fn test_fields(label: &str) -> Option<[(&'static str, u32); 3]> {
-    let (mut counts, label) =
-        ([("n_prompt", 0), ("n_gen", 0), ("n_depth", 0)], label.replace(' ', ""));
-    for part in label.split(['+', '@']) {
-        let mut kinds = ["pp", "tg", "d"].iter().zip(&mut counts);
-        let (digits, count) =
-            kinds.find_map(|(kind, (_, count))| Some((part.strip_prefix(kind)?, count)))?;
-        *count = digits.parse().ok()?;
+/// Refuses a rate that is far from what the row's time implies. A spreadsheet can turn 132.052 into
+/// 132052, and a missing cell can shift a row's values into the wrong columns.
+fn check_rate_against_time(
+    rate: f64,
+    time_ns: f64,
+    test: Test,
+    streams: u64,
+) -> Result<(), String> {
+    let implied_rate = 1e9 * f64::from(test.length().0) * streams as f64 / time_ns;
+    // One slow pass can put the mean of the rates far above the rate of the mean time.
+    let plausible_ratios = 0.5..20.0;
+    if !plausible_ratios.contains(&(rate / implied_rate)) {
+        return Err("avg_ts does not go with avg_ns and the tokens".into());
     }
-    Some(counts)
+    Ok(())
 }
 
-/// A row of a Markdown table, under its headings.
-pub(in crate::formats) fn table_row(cells: Fields) -> Result<(Entry, Setup), String> {
-    const OTHERS: [(&str, &str); 11] = [
-        ("model_type", "model"),
-        ("model_size", "size"),
-        ("model_n_params", "params"),
-        ("backends", "backend"),
-        ("n_threads", "threads"),
-        ("use_mmap", "mmap"),
-        ("use_direct_io", "dio"),
-        ("n_parallel", "np"),
-        ("prefill_ts", "prefill t/s"),
-        ("decode_ts", "decode t/s"),
-        ("concerns", "doubts"),
-    ];
-    let text = |key: &str| cells.get(key).and_then(Value::as_str).unwrap_or_default();
-    let counts =
-        test_fields(text("test")).ok_or_else(|| format!("{:?} is not a test", text("test")))?;
-    // A wrong code page spells ± in many ways.
-    let rate = text("t/s").split(' ').next().unwrap_or_default();
-    let outcome = if rate == "failed" { ("status", rate) } else { ("avg_ts", rate) };
-    let deviation = text("t/s").rsplit_once(' ').map(|(_, deviation)| ("stddev_ts", deviation));
-    let engine =
-        text("engine").split(' ').next().filter(|it| !it.is_empty()).map(|it| ("engine", it));
-    let own = Vec::from_iter(
-        [outcome]
-            .into_iter()
-            .chain(deviation)
-            .chain(engine)
-            .map(|(key, value)| (key.to_owned(), Value::from(value))),
-    );
+fn samples(row: &Fields, key: &str) -> Vec<f64> {
+    match row.get(key) {
+        Some(Value::Array(samples)) => samples.iter().filter_map(Value::as_f64).collect(),
+        _ => Vec::new(),
+    }
+}
 
-    let key = |heading: String| {
-        let known = super::HEADINGS.iter().chain(&OTHERS).find(|(_, it)| *it == heading);
-        known.map_or(heading, |(key, _)| (*key).to_owned())
+/// Gives a mean rate its uncertainty, from the best that the row offers: samples, an interval or a
+/// standard deviation.
+fn figure(row: &Fields, mean: f64, sampled_rates: &[f64]) -> Figure {
+    let sampled = Figure::of(sampled_rates).unwrap_or(Figure::stated(mean));
+    let stated_margin = stated_margin(row);
+    let mut noise = sampled.noise;
+    if noise.is_none()
+        && let Some(deviation) = number(row, "stddev_ts")
+    {
+        // CSV and Markdown do not say how many passes there were, so we assume the fewest: two.
+        noise = stats::relative_error(mean, deviation, 2);
+    }
+    Figure {
+        mean,
+        margin: stated_margin.or(sampled.margin),
+        noise: noise.or(stated_margin.map(Margin::relative_error)),
+    }
+}
+
+/// Reads the interval of a row of llm-dyno's. A margin is half its width on a logarithmic scale.
+fn stated_margin(row: &Fields) -> Option<Margin> {
+    let half_width = (number(row, "ts_ci_high")? / number(row, "ts_ci_low")?).ln() / 2.0;
+    half_width.is_finite().then_some(Margin(half_width))
+}
+
+/// llm-dyno ends the name of a synthetic model with `(synthetic)` or `(synthetic, 2 of 80 layers)`.
+/// Returns the text between `synthetic` and the closing parenthesis, or `None` for a real model.
+fn synthetic_note(model_type: &str) -> Option<&str> {
+    let (_, note) = model_type.strip_suffix(')')?.rsplit_once("(synthetic")?;
+    Some(note)
+}
+
+fn setup(row: &Fields) -> Setup {
+    let mut setup = setup_of(row);
+    setup.entry("engine").or_insert_with(|| "llama".into());
+    // llama-bench's table has only rounded sizes. Exact ones are rounded in the same way, so that a
+    // row of JSON or CSV can be matched with a row of a table.
+    let mut add_rounded = |key, as_in_table: fn(f64) -> String| {
+        if let Some(exact) = number(row, key) {
+            setup.insert(key, as_in_table(exact));
+        } else if let Some(already_rounded) = string(row, key) {
+            setup.insert(key, already_rounded.to_owned());
+        }
     };
-    let given = cells
-        .into_iter()
-        .filter(|(_, cell)| cell != "-")
-        .map(|(heading, cell)| (key(heading), cell));
-    entry(
-        &given
-            .chain(own)
-            .chain(counts.map(|(key, count)| (key.to_owned(), count.into())))
-            .collect(),
-    )
+    add_rounded("model_size", size_as_in_table);
+    add_rounded("model_n_params", parameters_as_in_table);
+    if let Some(model_type) = string(row, "model_type")
+        && let Some(quant) = model_type.split(' ').find(|word| is_quant_type(word))
+    {
+        setup.insert("quant", quant.to_owned());
+    }
+    setup
+}
+
+fn size_as_in_table(bytes: f64) -> String {
+    let gib = bytes / Bytes::GIB;
+    if gib < 1.0 { format!("{:.2} MiB", gib * 1024.0) } else { format!("{gib:.2} GiB") }
+}
+
+fn parameters_as_in_table(parameters: f64) -> String {
+    let billions = parameters / 1e9;
+    if parameters < 1e9 {
+        format!("{:.2} M", billions * 1000.0)
+    } else {
+        format!("{billions:.2} B")
+    }
+}
+
+fn is_quant_type(word: &str) -> bool {
+    let mut after_prefixes = QUANT_PREFIXES.iter().filter_map(|prefix| word.strip_prefix(prefix));
+    after_prefixes.any(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
 }

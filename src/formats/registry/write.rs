@@ -1,19 +1,109 @@
-//! A record as one sweep for each model and set-up.
+//! Writes a record as speed sweeps for the local-ai-registry, a public collection of submitted
+//! measurements. Each model and set-up gets a sweep of its own.
 
 use serde_json::{Value, json};
 
-use super::VERSION;
-use crate::formats::entry::{Entry, Setup};
+use crate::formats::entry::Entry;
 use crate::formats::export::{Export, slug};
+use crate::formats::json::maximum;
 use crate::formats::own;
+use crate::formats::setup::Setup;
 use crate::record::Record;
 use crate::units::{Bytes, Sha256};
 
-/// How far from 8,192 or 32,768 a point may be.
-const NEAR: f64 = 0.02;
+/// The `schema_version` of every file in the registry.
+pub const VERSION: &str = "local-ai-registry/v1";
 
+/// The registry has headline metrics at these two context sizes.
+const CONTEXT_8K: f64 = 8192.0;
+const CONTEXT_32K: f64 = 32768.0;
+/// A row counts as measured at one of those sizes if its context is within this share of the size.
+const CONTEXT_TOLERANCE: f64 = 0.02;
+
+/// The results that share one set-up. There is always at least one.
+struct Sweep {
+    setup: Setup,
+    entries: Vec<Entry>,
+}
+
+pub fn add_files(record: &Record, export: &mut Export) -> Result<(), String> {
+    let mut sweeps: Vec<Sweep> = Vec::new();
+    for (entry, setup) in own::entries(record)? {
+        if entry.interrupted {
+            export
+                .note("interrupted rows are left out, since a sweep's metrics could not mark them");
+            continue;
+        }
+        // A candidate that `tune` dropped in screening has a test and no rate.
+        let is_unmeasured = entry.test.is_some() && !entry.has_rate();
+        if entry.error.is_some() || is_unmeasured {
+            continue;
+        }
+        match sweeps.iter_mut().find(|sweep| sweep.setup == setup) {
+            Some(sweep) => sweep.entries.push(entry),
+            None => sweeps.push(Sweep { setup, entries: vec![entry] }),
+        }
+    }
+    if sweeps.is_empty() {
+        return Err(
+            "it has no finished row with a result; `llm-dyno bench --preset registry` measures a sweep"
+                .into(),
+        );
+    }
+    for sweep in &sweeps {
+        add_file(record, sweep, export);
+    }
+    Ok(())
+}
+
+fn add_file(record: &Record, sweep: &Sweep, export: &mut Export) {
+    let recipe = recipe_id(sweep);
+    let hash = Sha256::of(format!("{:?}{}", sweep.setup, record.created)).short();
+    let id = format!("{recipe}-{hash}-sweep");
+    let metrics = metrics(record, sweep);
+    let headline_keys = ["decode8k_tps", "decode32k_tps", "ttft32k_seconds"];
+    if headline_keys.iter().any(|key| metrics[key].is_null()) {
+        export.note("some of the 8k and 32k metrics are null; `llm-dyno bench --preset registry` measures them");
+    }
+    let mut file = json!({
+        "schema_version": VERSION,
+        "id": id,
+        "recipe_id": recipe,
+        "measured_at": record.created,
+        // Only the registry's own acceptance run may set this.
+        "accepted_at": null,
+        "source": {
+            "kind": "llm-dyno",
+            "version": record.dyno_version,
+            "command": record.command,
+            "setup": sweep.setup,
+        },
+        "metrics": metrics,
+        "rows": Vec::from_iter(sweep.entries.iter().map(row)),
+    });
+    // The registry keeps its files with sorted keys.
+    file.sort_all_objects();
+    export.files.push((format!("{id}.json"), file));
+}
+
+/// Names the model, the hardware and the engine, which together are what the registry calls a recipe.
+fn recipe_id(sweep: &Sweep) -> String {
+    let setting = |key| sweep.setup.get(key).map_or("", String::as_str);
+    let hardware = match setting("gpu_info") {
+        "" => setting("cpu_info"),
+        gpus => gpus,
+    };
+    let entry = &sweep.entries[0];
+    let model = entry.model.as_deref().unwrap_or_default();
+    let synthetic = if entry.synthetic { "synthetic" } else { "" };
+    let layer_cut = entry.layer_cut.as_deref().unwrap_or_default();
+    slug(&[model, synthetic, layer_cut, hardware, setting("engine")].join(" "))
+}
+
+/// The format allows extra keys in a row, so our caveats and the interval go there.
 fn row(entry: &Entry) -> Value {
     let interval = entry.decode.or(entry.prefill).and_then(|rate| rate.interval());
+    let cached_tokens = entry.cached_tokens.unwrap_or(0);
     let mut row = json!({
         "concurrency": entry.concurrency,
         "context_tokens": entry.context_tokens,
@@ -22,138 +112,93 @@ fn row(entry: &Entry) -> Value {
         "decode_tok_s": entry.decode,
         "decode_tok_s_per_stream": entry.decode_tok_s_per_stream,
         "ttft_ms_p50": entry.ttft_ms,
-        "peak_vram_gb": entry.memory_bytes.map(|bytes| bytes.0 as f64 / Bytes::GIB),
+        "peak_vram_gb": entry.memory_bytes.map(|Bytes(bytes)| bytes as f64 / Bytes::GIB),
         "peak_vram_scope": "the engine's weights, cache and buffers on all its devices, main memory included",
         "samples": entry.samples.filter(|&count| count > 0),
         "status": "observed",
         "test": entry.test.map(|test| test.to_string()),
         "tok_s_interval_95": interval,
-        "prompt_cache_hit_tokens": entry.cached_tokens.unwrap_or(0),
+        "prompt_cache_hit_tokens": cached_tokens,
         "synthetic": entry.synthetic,
         "layer_cut": entry.layer_cut,
         "fill": if entry.fast_fill { "fast" } else { "computed" },
         "remark": entry.remark,
     });
-    if entry.cached_tokens > Some(0) {
+    if cached_tokens > 0 {
         row["prefill_counts_only_computed_tokens"] = true.into();
     }
     row
 }
 
-fn metrics(record: &Record, entries: &[&Entry], setup: &Setup) -> Value {
-    let single = || entries.iter().copied().filter(|entry| entry.concurrency == Some(1));
-    let is_near = |entry: &&Entry, size: f64| {
-        entry.context_tokens.is_some_and(|it| (it as f64 / size - 1.0).abs() <= NEAR)
-    };
-    let decoding = || single().filter(|entry| entry.decode.is_some());
-    let sized = || single().filter(|entry| entry.memory_bytes.is_some());
-    let [at_8k, at_32k] =
-        [8192.0, 32768.0].map(|size| decoding().find(|entry| is_near(entry, size)));
-    let deepest = decoding().max_by_key(|entry| entry.context_tokens);
-    let (least, most) =
-        (sized().min_by_key(|it| it.context_tokens), sized().max_by_key(|it| it.context_tokens));
-    let sized_8k = sized().find(|entry| is_near(entry, 8192.0));
-    let first_token = single().find(|entry| entry.ttft_ms.is_some() && is_near(entry, 32768.0));
+/// Returns the headline figures. Those at a given context size come from single-stream rows only.
+fn metrics(record: &Record, sweep: &Sweep) -> Value {
+    let entries = &sweep.entries;
+    let single_stream = || entries.iter().filter(|entry| entry.concurrency == Some(1));
+
+    let with_decode = || single_stream().filter(|entry| entry.decode.is_some());
+    let decode_8k = with_decode().find(|entry| is_near(entry, CONTEXT_8K));
+    let decode_32k = with_decode().find(|entry| is_near(entry, CONTEXT_32K));
+    let decode_deepest = with_decode().max_by_key(|entry| entry.context_tokens);
+
+    let with_memory = || single_stream().filter(|entry| entry.memory_bytes.is_some());
+    let memory_shallowest = with_memory().min_by_key(|entry| entry.context_tokens);
+    let memory_8k = with_memory().find(|entry| is_near(entry, CONTEXT_8K));
+    let memory_deepest = with_memory().max_by_key(|entry| entry.context_tokens);
+    let memory_peak = entries.iter().max_by_key(|entry| entry.memory_bytes);
+
+    let ttft_32k =
+        single_stream().find(|entry| entry.ttft_ms.is_some() && is_near(entry, CONTEXT_32K));
+    let decode_rates = Vec::from_iter(entries.iter().filter_map(|entry| Some(entry.decode?.mean)));
+    let prefill_rates =
+        Vec::from_iter(entries.iter().filter_map(|entry| Some(entry.prefill?.mean)));
 
     let context = |entry: Option<&Entry>| entry?.context_tokens;
-    let rate = |entry: Option<&Entry>| entry?.decode;
-    let bytes = |entry: Option<&Entry>| Some(entry?.memory_bytes?.0.to_string());
-    let peak = |figure: fn(&Entry) -> Option<f64>| {
-        entries.iter().filter_map(|it| figure(it)).reduce(f64::max)
-    };
-    let prompt = |entry: &&Entry| {
-        entry
-            .test
-            .map_or(entry.context_tokens, |test| Some(test.n_prompt.0.into()))
-            .filter(|_| entry.prefill.is_some())
-    };
+    let decode_rate = |entry: Option<&Entry>| entry?.decode;
+    // The format gives byte counts as strings.
+    let bytes = |entry: Option<&Entry>| entry?.memory_bytes.map(|Bytes(bytes)| bytes.to_string());
     json!({
-        "inference_engine_version": setup.get("build_commit"),
+        "inference_engine_version": sweep.setup.get("build_commit"),
         "concurrency": entries.iter().filter_map(|entry| entry.concurrency).max(),
-        "decode_mode": match setup.get("speculate").map(String::as_str) {
+        "decode_mode": match sweep.setup.get("speculate").map(String::as_str) {
+            // This is the registry's word for decoding without speculation.
             None | Some("none") => "non-mtp",
             Some(mode) => mode,
         },
         "point_count": entries.len(),
-        "max_prompt_tokens": entries.iter().filter_map(prompt).max(),
+        "max_prompt_tokens": entries.iter().filter_map(timed_prompt_tokens).max(),
         "max_context_tokens": entries.iter().filter_map(|entry| entry.context_tokens).max(),
-        "peak_generation_tps": peak(|entry| Some(entry.decode?.mean)),
-        "peak_prompt_tps": peak(|entry| Some(entry.prefill?.mean)),
-        "peak_memory_bytes": bytes(entries.iter().copied().max_by_key(|entry| entry.memory_bytes)),
-        "base_memory_bytes": bytes(least),
-        "base_memory_context_tokens": context(least),
-        "decode8k_tps": rate(at_8k),
-        "decode8k_context_tokens": context(at_8k),
-        "decode32k_tps": rate(at_32k),
-        "decode32k_context_tokens": context(at_32k),
-        "decode_max_context_tps": rate(deepest),
-        "decode_max_context_tokens": context(deepest),
-        "ttft32k_seconds": first_token.and_then(|entry| Some(entry.ttft_ms? / 1e3)),
-        "ttft32k_context_tokens": context(first_token),
-        "ttft32k_cached_prompt_tokens": first_token.map(|entry| entry.cached_tokens.unwrap_or(0)),
-        "memory8k_bytes": bytes(sized_8k),
-        "memory8k_context_tokens": context(sized_8k),
-        "memory_max_context_bytes": bytes(most),
-        "memory_max_context_tokens": context(most),
+        "peak_generation_tps": maximum(&decode_rates),
+        "peak_prompt_tps": maximum(&prefill_rates),
+        "peak_memory_bytes": bytes(memory_peak),
+        "base_memory_bytes": bytes(memory_shallowest),
+        "base_memory_context_tokens": context(memory_shallowest),
+        "decode8k_tps": decode_rate(decode_8k),
+        "decode8k_context_tokens": context(decode_8k),
+        "decode32k_tps": decode_rate(decode_32k),
+        "decode32k_context_tokens": context(decode_32k),
+        "decode_max_context_tps": decode_rate(decode_deepest),
+        "decode_max_context_tokens": context(decode_deepest),
+        "ttft32k_seconds": ttft_32k.and_then(|entry| entry.ttft_ms).map(|millis| millis / 1e3),
+        "ttft32k_context_tokens": context(ttft_32k),
+        "ttft32k_cached_prompt_tokens": ttft_32k.map(|entry| entry.cached_tokens.unwrap_or(0)),
+        "memory8k_bytes": bytes(memory_8k),
+        "memory8k_context_tokens": context(memory_8k),
+        "memory_max_context_bytes": bytes(memory_deepest),
+        "memory_max_context_tokens": context(memory_deepest),
         "latest_point_at": record.created,
     })
 }
 
-pub(in crate::formats) fn write(record: &Record, export: &mut Export) -> Result<(), String> {
-    let mut all = own::entries(record)?;
-    if all.iter().any(|(entry, _)| entry.interrupted) {
-        export.note("interrupted rows are left out, since a sweep's metrics could not mark them");
+fn is_near(entry: &Entry, context_size: f64) -> bool {
+    let Some(tokens) = entry.context_tokens else { return false };
+    (tokens as f64 / context_size - 1.0).abs() <= CONTEXT_TOLERANCE
+}
+
+/// Returns the length of the prompt that an entry timed, or `None` if it has no prefill rate.
+fn timed_prompt_tokens(entry: &Entry) -> Option<u64> {
+    match (entry.prefill, entry.test) {
+        (None, _) => None,
+        (Some(_), Some(test)) => Some(test.n_prompt.0.into()),
+        (Some(_), None) => entry.context_tokens,
     }
-    // A candidate that `tune` dropped in screening has a test and no rate.
-    all.retain(|(entry, _)| {
-        entry.error.is_none() && !entry.interrupted && (entry.has_rate() || entry.test.is_none())
-    });
-    let mut groups: Vec<(&Setup, Vec<&Entry>)> = Vec::new();
-    for (entry, setup) in &all {
-        match groups.iter_mut().find(|(known, _)| *known == setup) {
-            Some((_, entries)) => entries.push(entry),
-            None => groups.push((setup, vec![entry])),
-        }
-    }
-    if groups.is_empty() {
-        return Err(
-            "it has no finished row with a result; `llm-dyno bench --preset registry` measures a sweep"
-                .into(),
-        );
-    }
-    for (setup, entries) in groups {
-        let part = |key| setup.get(key).map_or("", String::as_str);
-        let hardware =
-            if part("gpu_info").is_empty() { part("cpu_info") } else { part("gpu_info") };
-        let mark = if entries[0].synthetic { "synthetic" } else { "" };
-        let cut = entries[0].layer_cut.as_deref().unwrap_or_default();
-        let recipe = slug(
-            &[entries[0].model.as_deref().unwrap_or_default(), mark, cut, hardware, part("engine")]
-                .join(" "),
-        );
-        let id = format!(
-            "{recipe}-{}-sweep",
-            Sha256::of(format!("{setup:?}{}", record.created)).short()
-        );
-        let metrics = metrics(record, &entries, setup);
-        if ["decode8k_tps", "decode32k_tps", "ttft32k_seconds"]
-            .iter()
-            .any(|key| metrics[key].is_null())
-        {
-            export.note("some of the 8k and 32k metrics are null; `llm-dyno bench --preset registry` measures them");
-        }
-        let mut sweep = json!({
-            "schema_version": VERSION,
-            "id": id,
-            "recipe_id": recipe,
-            "measured_at": record.created,
-            "accepted_at": null,
-            "source": { "kind": "llm-dyno", "version": record.dyno_version, "command": record.command, "setup": setup },
-            "metrics": metrics,
-            "rows": Vec::from_iter(entries.into_iter().map(row)),
-        });
-        sweep.sort_all_objects();
-        export.files.push((format!("{id}.json"), sweep));
-    }
-    Ok(())
 }
