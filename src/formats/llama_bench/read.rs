@@ -93,7 +93,7 @@ pub fn entry(row: &Fields) -> Result<(Entry, Setup), String> {
         interrupted: text("status") == Some(Status::INTERRUPTED),
         fast_fill: text("fill") == Some("fast"),
         error: error.map(str::to_owned),
-        remark: text("concerns").map(|kinds| format!("doubts: {kinds}")),
+        remark: text("concerns").map(|kinds| format!("warnings: {kinds}")),
         ..Entry::default()
     };
     Ok((entry, setup(row)))

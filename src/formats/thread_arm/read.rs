@@ -75,7 +75,7 @@ fn entry(arm: &Fields, runs: &[Value]) -> Entry {
         entry.error = Some("no run has a rate".into());
     }
     if is_true("contention_suspected") {
-        entry.add_remark("doubts: contention".into());
+        entry.add_remark("warnings: contention".into());
     }
     if entry.ttft_ms.is_some() {
         entry.prefill = Figure::of(&numbers(runs, COLD_PREFILL));
