@@ -66,7 +66,7 @@ impl ChildProcess {
 
         let mut child =
             Self { process, requests, replies, log_tail, is_paused: false, is_ahead: false };
-        match child.exchange(hello, interrupt, StallLimit::WITHOUT_WEIGHTS) {
+        match child.exchange(hello, interrupt, StallLimit::GREETING) {
             Ok(_) => Ok(child),
             Err(Error::Engine(reason) | Error::Stalled(reason)) => Err(Error::bad_file(
                 program,

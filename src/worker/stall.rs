@@ -37,6 +37,9 @@ pub(crate) struct StallLimit {
 }
 
 impl StallLimit {
+    /// For the first exchange with a new process, which has nothing to compute for its answer.
+    pub const GREETING: Self = Self { asleep: GRACE, whole_call: GRACE };
+
     /// For calls that neither load weights nor compute with them.
     pub const WITHOUT_WEIGHTS: Self =
         Self { asleep: GRACE, whole_call: GRACE.saturating_mul(BUSY_FACTOR as u32) };
