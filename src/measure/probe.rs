@@ -2,6 +2,7 @@
 //!
 //! Observing a step slows it down a little. So steps are timed in step groups, each of which has the
 //! same number of observed and unobserved steps. The unobserved steps give the true total.
+//! The record, the JSON output and the manual call a step group a "burst".
 
 use std::ops::Range;
 use std::time::Instant;

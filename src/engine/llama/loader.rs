@@ -25,7 +25,8 @@ pub struct LlamaLoader {
     loaded: Option<Loaded>,
 }
 
-/// One load of the model. After a dry run, `weights` knows the tensors' sizes but holds no data.
+/// One load of the model. It may be a "dry run" ([`Allocation::DryRun`] or `SizesOnly`, not the flag
+/// `--dry-run`), in which `weights` knows the tensors' sizes but holds no data.
 struct Loaded {
     settings: LoadSettings,
     weights: Rc<Weights>,
@@ -150,6 +151,7 @@ impl Loader for LlamaLoader {
     }
 
     fn place(&mut self, settings: &Settings, capacity: Tokens) -> Result<LoadSettings> {
+        // Only `-fitt` and `-fitc` ask llama.cpp to choose which layers go to which device.
         if !settings.load.fits_placement() {
             return Ok(settings.load.clone());
         }

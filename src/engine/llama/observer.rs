@@ -35,7 +35,9 @@ impl Observer for GraphObserver {
 
     fn finish_kernel_list(&mut self, _positions: Range<Tokens>) -> Result<Listing> {
         let recording = self.hooks.stop();
-        // An environment variable can turn fusion off. It is on if fewer kernels ran than nodes.
+        // The CPU back end fuses some pairs of nodes into one kernel, unless the environment
+        // variable `GGML_CPU_DISABLE_FUSION` turns that off. The list must match what really ran,
+        // so fusion is inferred from the counts: with it, there are fewer ticks than computed nodes.
         let computed_nodes = recording.nodes.iter().filter(|node| node.is_computed).count();
         let has_fusion = self.is_cpu_only && recording.ticks < computed_nodes;
         let listed = list_kernels(&recording.nodes, has_fusion);
@@ -77,7 +79,7 @@ impl Observer for GraphObserver {
     }
 }
 
-/// Returns the bytes of weights and caches that the kernels read, or `None` if none were recording.
+/// Returns the bytes of weights and caches that the kernels read, or `None` if the list is empty.
 fn bytes_read(listed: &[GraphKernel]) -> Option<Bytes> {
     if listed.is_empty() {
         return None;

@@ -111,8 +111,8 @@ fn prefill_counts_cached_tokens(row: &Fields, cached_tokens: Option<u64>) -> boo
 /// Returns the row's memory. Despite its name, the field `peak_vram_gb` is in GiB.
 fn memory_bytes(row: &Fields, metrics: &Fields) -> Option<Bytes> {
     let bytes = number(row, "peak_vram_gb")? * Bytes::GIB;
-    // The registry's importer fills the 32k row with the peak of the whole sweep. If the sweep went
-    // deeper, that is not the memory at 32k. Rows are rounded to a thousandth of a GiB.
+    // In some of the registry's files, the 32k row holds the peak of the whole sweep. If the sweep
+    // went deeper, that is not the memory at 32k. Rows are rounded to a thousandth of a GiB.
     let context = count(row, "context_tokens");
     let is_32k_row = context == count(metrics, "decode32k_context_tokens");
     let sweep_went_deeper = context < count(metrics, "memory_max_context_tokens");

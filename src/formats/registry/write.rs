@@ -70,7 +70,7 @@ fn add_file(record: &Record, sweep: &Sweep, export: &mut Export) {
         "id": id,
         "recipe_id": recipe,
         "measured_at": record.created,
-        // Only the registry's own acceptance run may set this.
+        // Only the registry itself can accept a sweep, so an export leaves this date empty.
         "accepted_at": null,
         "source": {
             "kind": "llm-dyno",

@@ -61,7 +61,8 @@ fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Field
         "overhead": overhead.value - 1.0,
         "overhead_ci_low": overhead_low.map(|ratio| ratio - 1.0),
         "overhead_ci_high": overhead_high.map(|ratio| ratio - 1.0),
-        // A burst is a group of steps that were timed together. Outliers among them are dropped.
+        // The JSON calls a step group a burst. Disturbed groups are left out of the figures, so they
+        // are counted separately.
         "bursts": breakdown.bursts_kept,
         "disturbed_bursts": profile.bursts.len() - breakdown.bursts_kept,
         "tok_s": breakdown.rate(),
