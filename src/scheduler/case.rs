@@ -14,9 +14,11 @@ pub struct Case {
 }
 
 impl Case {
-    /// The model on each engine with each of the settings, if the manifests list it.
+    /// Returns a case for each combination of an engine and settings. If `manifests` are given, a
+    /// model that they do not list is refused.
     ///
-    /// Without `engines`, a GGUF runs on llama.cpp, safetensors on candle, and the default on both.
+    /// Without `engines`, a GGUF runs on llama.cpp, safetensors on candle, and the default model on
+    /// both.
     pub fn all(
         store: &Store,
         source: &Source,
@@ -57,7 +59,8 @@ impl Models {
     }
 }
 
-/// A record without rows for these cases. `command` goes into it, without what is private.
+/// Makes a record without rows for these cases. `command` is the command line to note in it, where
+/// user names, host names and tokens are masked.
 pub(crate) fn new_record(cases: &[Case], command: &[String]) -> Result<(Record, Models)> {
     let mut models: Vec<Model> = Vec::new();
     let mut engines = Vec::new();

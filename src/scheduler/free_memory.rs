@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::record::{CPU, Memory, Settings};
 use crate::units::Bytes;
 
-/// By the name of the device.
+/// An amount of memory for each device, by the device's name.
 pub(crate) type BytesByDevice = BTreeMap<String, Bytes>;
 
 #[derive(Default)]

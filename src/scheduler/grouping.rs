@@ -5,7 +5,7 @@ use super::rig::{Group, Sharing, WorkerKey};
 use crate::record::{Memory, Settings};
 use crate::worker::RigId;
 
-/// Each rig may be a process of its own.
+/// Each rig may need a worker of its own, so this limits the number of processes.
 const MAX_RIGS_IN_GROUP: usize = 32;
 
 /// What one rig takes while it is open.
@@ -34,7 +34,8 @@ fn add(total: &mut BytesByDevice, more: &BytesByDevice) {
     }
 }
 
-/// The rigs keep their order, except that those of one worker are moved next to each other.
+/// Fills one group after another, as far as the free memory allows. The rigs keep their order,
+/// except that those of one worker are moved next to each other, to share its weights.
 pub(super) fn groups(rigs: Vec<RigNeed>, free: &FreeMemory, sharing: Sharing) -> Vec<Group> {
     let mut ordered: Vec<RigNeed> = Vec::new();
     for need in rigs {

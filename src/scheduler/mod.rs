@@ -1,8 +1,10 @@
 //! The one scheduler behind every study. It plans what fits into memory, loads it, passes calls to
-//! the workers, reopens what a crash has closed, labels the telemetry and offers the record for saving.
+//! the workers, and reopens what a crash has closed. It also assigns each sensor reading to a row
+//! and an activity, which is called labelling, and tells the observer when the record can be saved.
 //!
-//! A study adds rows and rigs, calls [`Scheduler::plan`] and [`Scheduler::start`], and then for each
-//! group calls [`Scheduler::load`] and [`Scheduler::measure`] until it has enough.
+//! A study adds rows and rigs, calls [`Scheduler::plan`] and [`Scheduler::start`], and then for
+//! each group calls [`Scheduler::load`] and [`Scheduler::measure`] until it has enough.
+//! docs/glossary.md defines row, rig, group and worker.
 
 mod case;
 mod free_memory;
@@ -41,7 +43,8 @@ use crate::units::Nanos;
 use crate::worker::calls::{self, Call, RigCall};
 use crate::worker::{RigId, StallLimit};
 
-/// With a turn of a quarter of a second on top, a kill loses at most the last second.
+/// The record is offered for saving this often. That can be late by one turn of 250 ms, so a killed
+/// program still loses at most the last second.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(700);
 
 /// How much is loaded anew for a group.
@@ -120,7 +123,8 @@ impl<'a> Scheduler<'a> {
         self.record.add_model(&model.info)
     }
 
-    /// A row that already has a rig, and is listed in `plan` too, keeps the first as its own.
+    /// Adds a rig, without opening it. If `plan` lists a row that already has a rig, `rig_of` goes
+    /// on returning the earlier one.
     pub fn add_rig(&mut self, plan: RigPlan) -> RigId {
         let rig = RigId(self.rigs.len());
         for &row in &plan.rows {
@@ -218,8 +222,8 @@ impl Scheduler<'_> {
     }
 
     /// Opens the rigs of these rows, with all their workers loading weights at the same time. That
-    /// is faster, and no rig gets first pick of the free pages, which affects its speed.
-    /// A row whose rig does not open is failed.
+    /// is faster. It is also fairer: a rig's speed depends on which pages of memory it gets, and
+    /// this way no rig gets the first pick. A row whose rig does not open is failed.
     pub fn open_in_parallel(&mut self, rows: &[usize]) -> Result<()> {
         for &row in rows {
             let rig = self.rig_of(row);
@@ -304,7 +308,8 @@ impl Scheduler<'_> {
         self.call_worker_of(call.rig(), call)
     }
 
-    /// For a question to the process that holds a rig.
+    /// Makes a call that is not about a rig, such as for peak memory, on the worker that holds
+    /// `rig`.
     pub fn call_worker_of<C: Call>(&mut self, rig: RigId, call: C) -> Result<C::Reply> {
         self.open_rig(rig, None)?;
         let limit = self.workers.open_rig(rig).expect("it is open now").stall_limit;
@@ -315,7 +320,7 @@ impl Scheduler<'_> {
         self.workers.open_rig(rig).is_some()
     }
 
-    /// What the engine made of the settings, if the rig is open.
+    /// Returns the settings as the engine really applied them, if the rig is open.
     pub fn effective(&self, rig: RigId) -> Option<&Effective> {
         self.workers.open_rig(rig).map(|open| &open.effective)
     }
@@ -416,7 +421,8 @@ impl Scheduler<'_> {
         rows.iter().try_for_each(|&row| self.observer.row_finished(self.record, row))
     }
 
-    /// `under_way` is the work that the unfinished rows have done, in whole rows.
+    /// Tells the observer that a row's turn begins. `under_way` is the sum, over the unfinished
+    /// rows, of the share of each that is done.
     pub fn start_turn(&mut self, row: usize, under_way: f64) -> Result<()> {
         self.checkpoint_if_due()?;
         self.observer.turn_started(self.record, row, under_way)
@@ -436,7 +442,8 @@ impl Scheduler<'_> {
 
     /// Offers the record for saving.
     pub fn checkpoint(&mut self) -> Result<()> {
-        // The current interval stays open, since energy is measured over unbroken stretches.
+        // Unlike `flush_telemetry`, this does not end the stretch of readings that is under way,
+        // because energy can be measured only over long unbroken stretches.
         self.workers.monitor.collect(self.record);
         self.observer.checkpoint(self.record)?;
         self.last_checkpoint = Instant::now();
@@ -451,7 +458,7 @@ impl Scheduler<'_> {
     }
 }
 
-/// However a study ends, its rows keep their readings as they keep their samples.
+/// Moves the last sensor readings into the record, even if the study ended with an error.
 impl Drop for Scheduler<'_> {
     fn drop(&mut self) {
         self.flush_telemetry();

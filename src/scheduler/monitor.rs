@@ -12,7 +12,8 @@ use crate::units::Nanos;
 #[derive(Default)]
 pub(super) struct Monitor {
     sampler: Option<Sampler>,
-    /// The number of missing readings that the record already had, when a sweep is resumed.
+    /// A resumed record already lists quantities that its sensors could not read. `collect` keeps
+    /// this many entries of that list, and replaces the rest with the sampler's current ones.
     earlier_absences: usize,
 }
 

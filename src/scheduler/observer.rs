@@ -19,12 +19,13 @@ pub trait Observer {
         Ok(())
     }
 
-    /// A row has its result, or has failed. A checkpoint with that has just been offered.
+    /// A row has its result, or has failed. `checkpoint` has just been called with that outcome.
     fn row_finished(&mut self, _record: &Record, _row: usize) -> Result<()> {
         Ok(())
     }
 
-    /// A row of a sweep gets a turn. The unfinished rows have done `under_way` rows' worth of work.
+    /// A row of a sweep gets a turn. `under_way` is for showing progress: it is the sum, over the
+    /// unfinished rows, of the share of each that is done.
     fn turn_started(&mut self, _record: &Record, _row: usize, _under_way: f64) -> Result<()> {
         Ok(())
     }

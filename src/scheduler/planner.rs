@@ -11,7 +11,10 @@ use crate::units::{Bytes, Tokens};
 use crate::worker::StallLimit;
 use crate::worker::calls::{self, Call};
 
-/// One model on one engine, with one set of settings.
+/// Answers questions about one model on one engine, with one set of settings.
+///
+/// A forecast is the engine's own figure for the memory that a test will need. llama.cpp can give
+/// one without allocating anything, and candle cannot give one.
 pub(crate) struct Planner<'s, 'a> {
     workers: &'s mut Workers<'a>,
     key: WorkerKey,
@@ -78,7 +81,8 @@ impl<'s, 'a> Planner<'s, 'a> {
         }
     }
 
-    /// The devices of RPC servers are listed only after a forecast has connected to them.
+    /// Reads the free memory of each device. Call `forecast` first, because the devices of RPC
+    /// servers are listed only once it has connected to them.
     pub fn free_memory(&mut self) -> Result<FreeMemory> {
         let mut free = FreeMemory::default();
         if self.key.engine.features().lists_devices {

@@ -21,7 +21,8 @@ struct Findings {
 }
 
 impl<'a> Scheduler<'a> {
-    /// For questions about a model on an engine of this program. Fails if that cannot run it at all.
+    /// Returns a planner for a model on one of this program's engines. Fails if the engine cannot
+    /// run the model at all.
     pub fn planner(&mut self, model: usize, settings: &Settings) -> Result<Planner<'_, 'a>> {
         self.planner_on(model, EngineSpec::Bundled(settings.engine), settings)
     }
@@ -38,8 +39,9 @@ impl<'a> Scheduler<'a> {
     /// Checks the unfinished rows of these rigs and notes their memory. Rows that cannot run are
     /// failed. Returns the other rows' rigs, in groups that fit into memory together.
     ///
-    /// Before the study has started, a model that cannot be loaded is an error, and so is a request
-    /// of which the engines can run no row. Later, that would lose results, so only rows fail.
+    /// Before the study has started, this returns an error if a model cannot be loaded, or if the
+    /// engines support none of the rows. Once it has started, an error would lose the results so
+    /// far, so only the rows concerned fail.
     pub fn plan(&mut self, rigs: &[RigId], sharing: Sharing) -> Result<Vec<Group>> {
         // Rigs that are still loaded would make the free memory look smaller than it is.
         self.unload();
@@ -137,8 +139,8 @@ fn guess_need(plan: &RigPlan, parameters: u64, least: Bytes) -> BytesByDevice {
     let may_use_gpu = cfg!(any(feature = "cuda", feature = "metal"))
         && plan.settings.load.devices != Some(Vec::new());
     if may_use_gpu {
-        // Nothing is known to fit on the GPU beside this rig. No device has this name, so the rig
-        // gets a group of its own.
+        // The rig's use of the GPU is unknown, so no other rig may be loaded beside it. A need on a
+        // device that does not exist never fits, which gives the rig a group of its own.
         need.insert("a GPU of unknown use".into(), Bytes::ZERO);
     }
     need

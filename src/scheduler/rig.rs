@@ -28,7 +28,7 @@ pub(crate) struct RigPlan {
 pub(crate) enum RigKind {
     /// Times its rows' tests, in a cache as large as the largest unfinished one needs.
     Bench,
-    /// The same kind of rig, with a cache of this many tokens whatever its rows are.
+    /// Like `Bench`, but with a cache of this many tokens, whatever its rows need.
     Sized(Tokens),
     /// Times the kernels of this step.
     Profile(Step),
@@ -120,11 +120,11 @@ impl Call for OpenRig {
 /// Which rigs of a group live in one worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Sharing {
-    /// All that can use one copy of the weights.
+    /// All rigs that can use one copy of the weights share a worker.
     #[default]
     Weights,
-    /// Of those, only rigs with equal thread counts. Otherwise the idle threads of one rig would
-    /// spin while another is timed, which a close comparison cannot afford.
+    /// Rigs share a worker only if they also have equal thread counts. Otherwise the idle threads
+    /// of one rig would spin while another is timed, which would distort a close comparison.
     WeightsAndThreads,
 }
 
@@ -141,7 +141,7 @@ impl Group {
     }
 }
 
-/// Equal for all rigs that share a worker.
+/// Identifies a worker. Rigs with equal keys share one.
 #[derive(Clone, PartialEq)]
 pub(super) struct WorkerKey {
     pub model: usize,
@@ -154,6 +154,7 @@ pub(super) struct WorkerKey {
 pub(super) enum Purpose {
     /// The worker answers questions about the model, and loads no weights.
     Planning,
-    /// These settings hold for the whole process.
+    /// The worker loads the weights and holds rigs. These settings apply to its whole process, so
+    /// its rigs must agree on them. `threads` is `None` if each rig may have its own count.
     Measuring { load: LoadSettings, scheduling: Scheduling, threads: Option<u32> },
 }

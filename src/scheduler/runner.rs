@@ -9,6 +9,6 @@ use crate::worker::{Interrupt, Placement};
 pub struct Runner {
     pub placement: Placement,
     pub interrupt: Interrupt,
-    /// A library to load in place of the driver's NVML.
+    /// The path of NVML, NVIDIA's monitoring library, if the driver's own copy is not to be used.
     pub nvml_library: Option<PathBuf>,
 }

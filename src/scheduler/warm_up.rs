@@ -1,4 +1,5 @@
-//! When a rig has warmed up. Each study has its own untimed work, and all of them ask these rules.
+//! The rules that say when a rig has warmed up. Each study runs its own untimed work, and uses
+//! these rules to decide when to stop.
 
 use crate::record::{Phase, Row, Sample};
 use crate::units::Nanos;
@@ -9,7 +10,8 @@ const AGREEMENT: f64 = 0.05;
 /// On the CPU it also ends after this much time or this many samples, whether they agree or not.
 const CPU_TIME: Nanos = Nanos::from_millis(200);
 const MOST_SAMPLES: usize = 100;
-/// A GPU loads kernels and captures a graph in its first runs of a shape, however long those take.
+/// A GPU loads kernels and captures a graph in its first runs with each size of batch. So its
+/// warm-up has at least this many runs, unless they take longer than `GPU_TIME`.
 const GPU_RUNS: usize = 4;
 const GPU_TIME: Nanos = Nanos::from_millis(20_000);
 
@@ -37,8 +39,9 @@ pub fn warms_up_prefill(row: &Row, sample: &Sample) -> bool {
     !row.uses_gpu() && sample.phase == Phase::Prefill && sample.time_ns >= CPU_TIME
 }
 
-/// The untimed passes that a finished row needs before it is timed again. On the CPU, a long pass
-/// needs none.
+/// Returns how many untimed passes a finished row needs before it is timed again to measure drift.
+/// They never outnumber the samples of its first warm-up. On the CPU they must also fit into
+/// `CPU_TIME`, so a long pass needs none.
 pub fn passes_before_repeat(row: &Row) -> u64 {
     let pass: Nanos = row.passes[0].iter().map(|sample| sample.time_ns).sum();
     let most = row.warmup.len().min(GPU_RUNS) as u64;

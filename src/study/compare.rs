@@ -1,4 +1,7 @@
-//! Is each variant faster than its baseline? Rounds of turns go on until that is known.
+//! The study behind `compare`. It times each variant against its baseline, round after round, until
+//! it is known which is faster. A variant is one case, run by one build of llm-dyno.
+//!
+//! docs/compare.md explains the method.
 
 use std::path::PathBuf;
 
@@ -20,26 +23,32 @@ const RISK: Risk = Risk(0.01);
 /// The budget does not end a test before this many rounds, since fewer give a very wide interval.
 const LEAST_ROUNDS: usize = 5;
 const MOST_ROUNDS: usize = 1000;
-/// A verdict whose interval's ends differ by more than this factor gets up to half the budget to narrow it.
+/// An interval is narrow enough if its upper end is at most this many times its lower end. With a
+/// wider one, rounds go on even after a verdict, until half of the budget is spent.
 const PRECISE: f64 = 1.1;
 
 /// What `compare` does: cases take turns until each has a verdict.
 #[derive(Clone, Debug)]
 pub struct CompareStudy {
     pub tests: Vec<Test>,
-    /// `None` is a fast fill where that is known to change no rate.
+    /// How the cache is filled to a depth. `None` uses fast fill where that is known to give the
+    /// same rates, and computes every token elsewhere.
     pub fill: Option<Fill>,
-    /// The most time for each test and each variant that has a baseline.
+    /// The time allowed for one ratio. A test may take this long for each variant that is compared
+    /// with a baseline.
     pub budget: Nanos,
     /// Runs exactly so many rounds, in place of stopping when the verdict is known.
     pub rounds: Option<u32>,
-    /// Differences within this share count as none.
+    /// Rates that differ by less than this share, such as 0.02, get the verdict `same`.
     pub margin: f64,
-    /// A ratio that matters, such as a gate's limit. Rounds go on while an interval includes it.
+    /// The ratio below which `--fail-if-slower` fails, such as 0.97. Rounds go on while an interval
+    /// includes it, because it is not yet known on which side the true ratio lies.
     pub threshold: Option<f64>,
-    /// Another build of llm-dyno, which runs every case too. This program is its baseline.
+    /// Another build of llm-dyno (`--with-binary`). Every case runs in both builds, and the build
+    /// that is running now is the baseline.
     pub other_program: Option<PathBuf>,
-    /// Another build of llm-dyno, which runs every case too, as the baseline for this program.
+    /// Another build of llm-dyno (`--baseline-binary`). Every case runs in both builds, and the
+    /// other build is the baseline.
     pub baseline_program: Option<PathBuf>,
     pub quality: Option<QualityText>,
 }
@@ -67,8 +76,10 @@ impl CompareStudy {
         }
     }
 
-    /// The first case is the baseline. `observer` sees the record after each round.
-    /// After an interruption, the record holds the rounds that were finished.
+    /// Runs the comparison. The first case is the baseline, unless two builds are compared.
+    ///
+    /// `command` is the command line to note in the record. `observer` sees the record after each
+    /// round. After an interruption, the record holds the rounds that were finished.
     pub fn run(
         &self,
         cases: &[Case],
@@ -133,6 +144,8 @@ impl CompareStudy {
             // With two programs, each case is set against itself in the other program.
             let baseline = if self.has_two_programs() { variants.len() } else { 0 };
             for engine in self.engines(case.settings.engine) {
+                // The record lists only this program's engine versions. So another program is asked
+                // for its own, which is noted in each of its rows.
                 let mut build = None;
                 if let EngineSpec::Binary(_, kind) = engine {
                     let mut planner =
@@ -179,6 +192,7 @@ impl CompareStudy {
             variants: variants.clone(),
             text_sha256: self.quality.as_ref().map(QualityText::sha256),
         });
+        // Quality does not depend on the test, so each variant's first row stands for it.
         let scoring = match &self.quality {
             Some(text) => Some(Scoring::prepare(scheduler, text, rows_of_test(0))?),
             None => None,
@@ -201,8 +215,8 @@ impl CompareStudy {
         Ok(())
     }
 
-    /// Runs rounds of one test until every pair is decided. Returns the rules with the round in
-    /// which the time ran out, if it did.
+    /// Runs rounds of one test until every pair is decided. Returns `rules` with `last_round` set
+    /// if the time ran out, because the interval of that round is computed differently.
     fn run_rounds(
         &self,
         scheduler: &mut Scheduler,
@@ -220,7 +234,8 @@ impl CompareStudy {
             if undecided.is_empty() {
                 break;
             }
-            // With quality, the report also sets variants against each other, so all stay to the end.
+            // Rows that no undecided pair needs leave the rounds, to save time. With `--quality`
+            // all stay, because the report then also compares the variants with each other.
             if self.quality.is_none() {
                 let mut decided = rows.to_vec();
                 decided

@@ -99,7 +99,8 @@ impl MemoryStudy {
         Ok(())
     }
 
-    /// Fills the context in a new process. For an engine without a forecast, that is the only way to know.
+    /// Really fills the context, in a new process, to see how much memory it takes. That is the
+    /// only way to find out on an engine that cannot forecast its memory.
     fn allocate(&self, scheduler: &mut Scheduler, case: &Case, row: &mut MemoryRow) -> Result<()> {
         let rig =
             scheduler.add_rig(RigPlan::new(row.model, &case.settings, RigKind::Sized(row.n_ctx)));

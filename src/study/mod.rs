@@ -1,5 +1,8 @@
-//! Studies: one for each measuring command. A study says what to measure next and when to stop,
-//! and leaves loading, crashes and saving to the scheduler.
+//! The studies, of which there is one for each command that measures. A study says what to measure
+//! next and when to stop, and leaves loading, crashes and saving to the scheduler.
+//!
+//! docs/glossary.md defines the terms case, row, rig, group, turn, pass, slice and round. Where a
+//! method takes a `command`, that is the command line to note in the record.
 
 mod compare;
 mod gpu_check;

@@ -14,8 +14,8 @@ const MIN_SLICES: u32 = 8;
 /// Without `-r`, the rows of a cache share this time, but each gets at least `MIN_BUDGET`.
 const SHARED_BUDGET: Nanos = Nanos::from_millis(4000);
 const MIN_BUDGET: Nanos = Nanos::from_millis(1000);
-/// An interval this tight ends a row early. A few samples can agree by luck, so that also takes
-/// `TIGHT_SAMPLES` samples and `TIGHT_TIME`.
+/// A row ends early once its confidence interval is within this share of its rate. A few samples
+/// can agree by luck, so it must also have `TIGHT_SAMPLES` samples and have run for `TIGHT_TIME`.
 const TIGHT: Margin = Margin(0.02);
 const TIGHT_SAMPLES: usize = 8;
 const TIGHT_TIME: Nanos = Nanos::from_millis(500);
@@ -26,6 +26,7 @@ const MAX_PASSES: usize = 100;
 /// The most by which timing only the start of a generation may overstate its rate.
 const MAX_SHORTENING_BIAS: f64 = 0.01;
 
+/// What a row needs next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     /// Bring the cache back to the row's depth.
@@ -34,10 +35,13 @@ pub enum Step {
     Done,
 }
 
+/// The progress of one row through its warm-up and its passes. It runs nothing itself: the caller
+/// asks `next` for a step, carries that out, and reports back with `rewound` or `add_sample`.
 pub struct Pace {
     test: Test,
     repetitions: Option<u32>,
     budget: Nanos,
+    /// Without `-r`, the row runs for at least this long, however narrow its interval is.
     least_time: Nanos,
     spent: Nanos,
     /// The phases that still need their warm-up. The last one is warmed up first.
@@ -50,8 +54,9 @@ pub struct Pace {
     pass: Pass,
     /// The tokens that each pass generates, once that is decided.
     generation: Option<Tokens>,
+    /// The number of generated tokens in one sample.
     slice: Tokens,
-    /// Of the latest sample of decode.
+    /// The time of one token in the latest sample of decode.
     seconds_per_token: Option<f64>,
 }
 
@@ -85,7 +90,7 @@ impl Pace {
         }
     }
 
-    /// Makes a row without `-r` run for at least this long.
+    /// Makes a row without `-r` run for at least this long, which an energy sensor may need.
     pub fn lasting_at_least(self, least_time: Nanos) -> Self {
         Self { budget: self.budget.max(least_time), least_time, ..self }
     }
@@ -127,7 +132,8 @@ impl Pace {
         }
     }
 
-    /// From 0 to 1.
+    /// Returns the share of the row's work that is done, from 0 to 1. It is judged both by passes
+    /// and by time, and the one that is further behind counts.
     pub fn progress(&self, row: &Row) -> f64 {
         let in_pass: Tokens = self.pass.iter().map(|sample| sample.tokens).sum();
         let share_of_pass = f64::from(in_pass.0) / f64::from(self.pass_length().0);
@@ -215,15 +221,17 @@ impl Pace {
     /// that would overrun the budget can be shortened there.
     fn affordable_generation(&self, row: &Row) -> Tokens {
         let Test { n_prompt, n_gen, n_depth } = self.test;
-        // Without a forecast, the row's memory is read at the end of a pass, which must be whole.
+        // An engine that cannot forecast its memory has it read at the end of a pass. A shortened
+        // pass would then show too small a cache.
         let may_shorten = self.repetitions.is_none()
             && n_prompt == Tokens::ZERO
             && Features::of(row.settings.engine).forecasts_memory;
         let (true, Some(seconds)) = (may_shorten, self.seconds_per_token) else { return n_gen };
 
         let affordable = ((self.budget.seconds() / seconds) as u32).max(MIN_SLICES).min(n_gen.0);
-        // At worst, a step's time is proportional to the cells that it reads. Some engines round
-        // that number up, so the bias must be small both ways.
+        // At worst, a step's time is proportional to the number of cached tokens that it reads.
+        // llama.cpp rounds that number up to a multiple of `CACHE_STEP`, so the bias must be small
+        // both with and without that rounding.
         let is_fair = |rounding: u32| {
             let whole = mean_cells_read(n_depth, n_gen.0, rounding);
             whole / mean_cells_read(n_depth, affordable, rounding) - 1.0 <= MAX_SHORTENING_BIAS

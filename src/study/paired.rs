@@ -22,7 +22,7 @@ pub fn total_time(samples: &[Sample]) -> Nanos {
     samples.iter().map(|sample| sample.time_ns).sum()
 }
 
-/// The timing that suits the rows of these groups.
+/// Chooses short or long turns for the rows of these groups.
 pub fn slice_timing(scheduler: &Scheduler, groups: &[Group]) -> SliceTiming {
     let rigs = groups.iter().flat_map(|group| &group.rigs);
     SliceTiming::for_settings(&Vec::from_iter(rigs.map(|&rig| &scheduler.rig(rig).settings)))
@@ -113,7 +113,7 @@ pub fn timed_turns(
 pub struct Rounds {
     groups: Vec<Group>,
     fill: Option<Fill>,
-    /// Made in the first round, and kept for all.
+    /// The plan is made in the first round and then kept, so that all rounds time the same tokens.
     plan: Option<RoundPlan>,
 }
 
@@ -122,12 +122,14 @@ impl Rounds {
         Self { groups, fill, plan: None }
     }
 
-    /// False if the rows do not fit into memory together, so that whole loads must take turns.
+    /// Whether the rows take turns within a round. If they do not all fit into memory together,
+    /// their groups are loaded and measured one after another instead.
     pub fn are_interleaved(&self) -> bool {
         self.groups.len() <= 1
     }
 
-    /// The passes enter the record together, so that it never holds a part of a round.
+    /// Runs one round. Its passes enter the record together, so that the record never holds a part
+    /// of a round.
     pub fn run_one(&mut self, scheduler: &mut Scheduler) -> Result<()> {
         let mut groups = self.groups.clone();
         groups.shuffle(&mut rand::rng());

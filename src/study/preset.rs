@@ -20,7 +20,7 @@ const TRIAL_PROMPT: Test = Test::prefill(128);
 const TRIAL_GENERATION: Test = Test::decode(8);
 
 pub struct RegistryPreset {
-    /// Those of the tests of decode.
+    /// The depths at which decode is tested.
     depths: BTreeSet<u32>,
 }
 

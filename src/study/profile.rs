@@ -1,4 +1,5 @@
-//! Profiles of one kind of step, with the cases and depths taking turns.
+//! The study behind `profile`, which times each kernel of a step. A step is one prompt or one
+//! generated token. Each case has a profile at each depth, and the profiles take turns.
 
 use std::cell::LazyCell;
 
@@ -17,8 +18,8 @@ use crate::worker::calls;
 const LEAST_ROUNDS: usize = 3;
 /// More rounds than this would make the record larger and change no figure.
 const MOST_ROUNDS: usize = 200;
-/// A profile ends early once the cost of observing is known within this share, from at least
-/// `TIGHT_ROUNDS` rounds.
+/// Timing each kernel slows a step down. A profile ends early once that slowdown is known to within
+/// this share of the step's time, from at least `TIGHT_ROUNDS` rounds.
 const TIGHT: f64 = 0.005;
 const TIGHT_ROUNDS: usize = 30;
 /// The hardware's peak rates drift as the steps do, so they are measured again this often.
@@ -30,7 +31,8 @@ pub struct ProfileStudy {
     /// The tokens of a step of prefill. `None` is a step of decode.
     pub prompt: Option<Tokens>,
     pub depths: Vec<Tokens>,
-    /// `None` is a fast fill where that is known to change no rate.
+    /// How the cache is filled to a depth. `None` uses fast fill where that is known to give the
+    /// same rates, and computes every token elsewhere.
     pub fill: Option<Fill>,
     /// The most time for each profile, once it has had three rounds.
     pub budget: Nanos,
@@ -47,9 +49,10 @@ impl Default for ProfileStudy {
     }
 }
 
-/// The means of measuring what the hardware can do at best.
+/// The hardware's peak memory bandwidth and arithmetic rate, with which the kernels are compared.
 struct Peaks {
-    /// It takes much memory, so it is made only after the weights have theirs.
+    /// This measures the CPU's peaks. Its buffer is large, so it is allocated only after the
+    /// weights.
     cpu_probe: LazyCell<Option<CpuProbe>>,
     gpus: Vec<Ceiling>,
 }
@@ -146,7 +149,8 @@ impl ProfileStudy {
         let row = &mut rows[index];
         let step = self.step(row.test.n_depth);
         row.fill = Some(fill);
-        // From now on the row's test is what one of its passes times.
+        // Until now the row's test covered a whole burst, so that the cache was planned large
+        // enough. A pass holds only the burst's unobserved steps, so the test shrinks to those.
         row.test = step.test(step.count());
         let used_gpus = Vec::from_iter(row.effective.iter().flat_map(|effective| effective.gpus()));
         let mut ceilings = peaks.gpus.clone();

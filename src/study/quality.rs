@@ -1,4 +1,5 @@
-//! Has every variant of a comparison predict one text, a chunk at a time.
+//! Measures quality for `compare --quality`. Every variant predicts the same text, a chunk at a
+//! time, and its predictions are compared with the baseline's.
 
 use std::path::Path;
 
@@ -19,7 +20,7 @@ const CHUNKS_PER_LOAD: usize = 8;
 #[derive(Clone, Debug)]
 pub struct QualityText {
     pub text: String,
-    /// The tokens of a chunk.
+    /// The number of tokens in a chunk.
     pub context: Tokens,
     /// The most chunks to score.
     pub chunks: Option<usize>,

@@ -22,7 +22,7 @@ pub struct Mode {
     pub rig: RigId,
     /// An index into the record's series.
     pub series: usize,
-    /// Why its rig does not open. Once a run has reported that, the mode gets no more runs.
+    /// The reason, if its rig failed to open. One run reports that, and the mode gets no more.
     pub load_error: Option<String>,
 }
 
@@ -30,9 +30,9 @@ pub struct Mode {
 pub struct Repetitions<'a> {
     pub modes: Vec<Mode>,
     pub validator: &'a Validator<'a>,
-    /// As they were asked for, which is how a row holds them.
+    /// The settings as they were asked for, before the engine chose a placement. Rows record these.
     pub settings: &'a Settings,
-    /// The forecast for plain decoding.
+    /// The memory that the engine expects plain decoding to need.
     pub memory: Option<Memory>,
     pub is_greedy: bool,
     /// Whether a rig that was opened again after a crash is warmed up before it is timed.
@@ -42,7 +42,7 @@ pub struct Repetitions<'a> {
 /// A finished request.
 struct Reply {
     transcript: Transcript,
-    /// Those of the first stream.
+    /// The tokens that the first stream generated.
     tokens: Vec<u32>,
 }
 
@@ -52,7 +52,7 @@ struct Attempt {
     mode: usize,
     rig: RigId,
     row: usize,
-    /// The prompt, and then each turn of the generation.
+    /// One sample for the prompt, and then one for each turn of the generation.
     samples: Vec<Sample>,
     /// Whether the request under way only warms up a rig that was opened again. The timed one follows it.
     is_warming_up_again: bool,
@@ -120,7 +120,8 @@ impl Repetitions<'_> {
             if never_loaded {
                 unloadable.push(mode.rig);
             }
-            // Such a mode gets no further run, so this one must count for its failure to be seen.
+            // A mode that did not load gets no further run. So this run must count as a measured
+            // one, or the failure would not be reported.
             let is_warm_up = is_warm_up && !never_loaded;
             let checks = Vec::new();
             let run =
@@ -144,7 +145,9 @@ impl Repetitions<'_> {
         order.shuffle(&mut rand::rng());
         while attempts.iter().any(|attempt| attempt.outcome.is_none()) {
             self.open_rigs(scheduler, attempts, is_warm_up)?;
-            // The mode that is furthest behind goes next, so that all meet the same state of the machine.
+            // The mode that is furthest behind goes next, so that all meet the same state of the
+            // machine. Repeated warm-ups come first, then prompts, and then the mode with the
+            // fewest tokens.
             let unfinished =
                 order.iter().copied().filter(|&index| attempts[index].outcome.is_none());
             let next = unfinished.min_by_key(|&index| {
@@ -201,7 +204,7 @@ impl Repetitions<'_> {
         Ok(())
     }
 
-    /// For each attempt, where its tokens leave those of plain decoding.
+    /// Finds, for each attempt, the first token at which its reply differs from plain decoding's.
     fn divergences(
         &self,
         scheduler: &mut Scheduler,

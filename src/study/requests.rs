@@ -1,4 +1,4 @@
-//! Real requests, on each model and set-up in turn.
+//! The study behind `run`, which times whole requests on one case after another.
 
 use super::repetition::{Mode, Repetitions};
 use super::row_limit::check_row_count;
@@ -26,7 +26,8 @@ pub struct RequestStudy {
     /// The most tokens in a draft. `None` is each mode's own default.
     pub draft_tokens: Option<Tokens>,
     pub draft_model: Option<Model>,
-    /// For each request. `None` is what it needs, within the model's trained context.
+    /// The context size for each request (`-c`). With `None`, a request gets as much as it needs,
+    /// up to the model's trained context.
     pub context: Option<Tokens>,
     pub warm_ups: u32,
     pub repetitions: u32,
@@ -40,13 +41,13 @@ struct Job<'a> {
     /// An index into the record's models.
     model: usize,
     asked_settings: &'a Settings,
-    /// With the placement that the engine chose.
+    /// The same settings, with the engine's choice of which layers go on which device.
     settings: Settings,
     workload: &'a Workload,
     validator: Validator<'a>,
     prompt: Prompt,
     capacity: Tokens,
-    /// The forecast for plain decoding.
+    /// The memory that the engine expects plain decoding to need.
     memory: Option<Memory>,
 }
 
@@ -66,7 +67,8 @@ impl RequestStudy {
         }
     }
 
-    /// What each case would be fed for each workload, if all checks that need no weights pass.
+    /// Returns the prompt of each workload as each case would get it, for `--dry-run`. It makes all
+    /// the checks that need no weights.
     pub fn prompts(&self, cases: &[Case], runner: &Runner) -> Result<Vec<Prompt>> {
         self.validate(cases)?;
         let (mut record, models) = new_record(cases, &[])?;
@@ -256,7 +258,7 @@ impl RequestStudy {
         all
     }
 
-    /// Adds a series and a rig for each mode.
+    /// Adds a rig for each mode, and a series, which is the part of the record that holds its runs.
     fn add_modes(
         &self,
         scheduler: &mut Scheduler,

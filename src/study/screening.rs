@@ -11,7 +11,8 @@ use crate::units::{Nanos, Tokens};
 
 /// Candidates warm up on a prompt of at most this length.
 const SHORT_PROMPT: Tokens = Tokens(64);
-/// A thread count is dropped on the short prompt if another is this many times as fast.
+/// After the short prompt, a candidate is dropped if one that differs only in its thread count is
+/// this many times as fast.
 const FAR_BEHIND: f64 = 1.5;
 /// A candidate is dropped after a single turn if the leader is this many times as fast.
 const BEHIND: f64 = 1.25;
@@ -34,7 +35,7 @@ pub enum Standing {
     /// Nothing shows that it is slower than the leader.
     Remains,
     DroppedOnShortPrompt,
-    /// With its rate over the leader's.
+    /// It was dropped after timed turns. The value is its rate divided by the leader's.
     Dropped(f64),
 }
 
@@ -92,7 +93,8 @@ pub fn screen(
     if has_long_prompt {
         drop_slow_thread_counts(scheduler, &mut candidates, trial, &trials)?;
         slice = Slice { test, warm_up_steps: 0, ..slice };
-        // A GPU sets itself up again for each shape.
+        // A GPU loads kernels anew for each size of batch, so it must warm up on the whole prompt
+        // too.
         let mut on_gpu = remaining_rows(scheduler, &candidates);
         on_gpu.retain(|&row| scheduler.row(row).uses_gpu());
         paired::warm_up(scheduler, &on_gpu, slice)?;
@@ -130,7 +132,7 @@ fn drop_slow_thread_counts(
     trial: Slice,
     first_trials: &SamplesByRow,
 ) -> Result<()> {
-    // A first trial may have paid for reading the weights, so the better of two counts.
+    // The first trial may have included reading the weights from disk, so the faster of two counts.
     let second_trials = paired::warm_up(scheduler, &remaining_rows(scheduler, candidates), trial)?;
     let best_time = |row: usize| {
         let (first, second) = (first_trials.get(&row)?, second_trials.get(&row)?);
@@ -181,7 +183,8 @@ fn drop_slower(scheduler: &mut Scheduler, candidates: &mut [Screened], turns: us
         Some(noise) => STANDARD_ERRORS * noise * (2.0 / turns as f64).sqrt(),
         None => BEHIND.ln(),
     };
-    // Two allocations of the same set-up differ a little too, which these turns cannot show.
+    // Two loads with equal settings differ a little in speed too. These turns use only one load of
+    // each candidate and cannot reveal that, so a small gap never drops a candidate.
     let allowed_gap = allowed_gap.max(stats::DEFAULT_MARGIN);
     for candidate in remaining {
         let gap = leader - candidate.log_rate();

@@ -1,4 +1,7 @@
-//! How a round of a comparison is cut into turns.
+//! Decides how long the turns of a comparison are, and how many of them make a round.
+//!
+//! A turn runs one slice: a few untimed steps, and then the timed tokens. The sizes follow from a
+//! trial, which is a first short slice that shows how fast each row is.
 
 use crate::measure::slice::Slice;
 use crate::record::{Fill, Settings, Test};
@@ -6,7 +9,8 @@ use crate::units::Tokens;
 
 /// A step or a prompt that takes longer than this many seconds needs no warm-up steps before it.
 const LONG_STEP_SECONDS: f64 = 0.2;
-/// Each row is timed for this many seconds in a round, or for as long as its loading took.
+/// Each row is timed for this many seconds in a round, or for as long as its loading took if that
+/// is longer. Otherwise a round of a large model would be nearly all loading.
 const ROUND_SECONDS: f64 = 0.1;
 const MOST_TURNS_IN_ROUND: u32 = 64;
 /// The tokens that a trial slice of a generation times.
@@ -22,11 +26,11 @@ pub struct SliceTiming {
 impl SliceTiming {
     /// The shorter the turns, the better they cancel noise.
     const SHORT: Self = Self { warm_up: 0.002, timed: 0.01 };
-    /// Where rows use the CPUs differently, each finds them as the other left them, and takes a
-    /// while to reach its own rate.
+    /// Rows that differ in engine, threads or placement need longer turns. Each finds the CPUs'
+    /// caches and clocks as the previous row left them, and takes a while to reach its own rate.
     const LONG: Self = Self { warm_up: 0.03, timed: 0.05 };
 
-    /// For rows with these settings, taking turns with each other.
+    /// Chooses the timing for rows that have these settings and take turns with each other.
     pub fn for_settings(all: &[&Settings]) -> Self {
         if all.windows(2).all(|pair| use_cpus_alike(pair[0], pair[1])) {
             Self::SHORT
@@ -57,7 +61,7 @@ fn use_cpus_alike(a: &Settings, b: &Settings) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RoundPlan {
     pub slice: Slice,
-    /// For each row.
+    /// The number of turns that each row gets.
     pub turns: u32,
 }
 
@@ -69,8 +73,8 @@ impl RoundPlan {
         Slice { test, stride, warm_up_steps, fill }
     }
 
-    /// `trial_seconds` holds each row's time for the trial. `load_seconds` is what loading and
-    /// warming up cost for one row.
+    /// Makes the plan from the results of a trial. `trial_seconds` holds each row's time for the
+    /// trial. `load_seconds` is what loading and warming up cost for one row.
     pub fn after_trial(
         trial: Slice,
         trial_seconds: &[f64],
@@ -97,8 +101,9 @@ impl RoundPlan {
         let stride =
             ((timing.timed / fastest_step).round() as u32).clamp(1, n_gen.0 - warm_up_steps);
         let turns = turns_of(mean_step * f64::from(stride + warm_up_steps));
-        // A round needs only a part of the generation. A step's time grows with its position, so
-        // the middle is the part that stands for the whole.
+        // A round needs only a part of the generation: the tokens of its turns, and those of the
+        // trial with its one warm-up step. A step's time grows with its position, so that part is
+        // taken from the middle, where it stands for the whole.
         let part = Tokens(turns * (stride + warm_up_steps) + TRIAL_TOKENS.0 + 1).min(n_gen);
         let test = Test { n_prompt, n_gen: part, n_depth: n_depth + Tokens((n_gen - part).0 / 2) };
         Self {

@@ -1,4 +1,4 @@
-//! A grid of tests over models and settings.
+//! The study behind `bench`, which times every test on every model with every set of settings.
 
 use super::row_limit::check_row_count;
 use super::turns;
@@ -17,7 +17,8 @@ use crate::units::Nanos;
 pub enum Event {
     /// Every model has passed its check, and measuring begins.
     Ready,
-    /// A row gets its turn. The unfinished rows have done `under_way` rows' worth of work.
+    /// A row gets its turn. `under_way` is for showing progress: it is the sum, over the unfinished
+    /// rows, of the share of each that is done.
     Turn { row: usize, under_way: f64 },
     /// A row has its result, or has failed.
     Finished { row: usize },
@@ -58,7 +59,8 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// Every test on every case. `command` goes into the record, without what is private.
+    /// Makes a sweep of every test on every case. `command` is the command line to note in the
+    /// record, where user names, host names and tokens are masked.
     pub fn new(
         cases: &[Case],
         tests: &[Test],
@@ -87,7 +89,8 @@ impl Sweep {
         Ok(Self { record, models, settings })
     }
 
-    /// The sweep that a record describes, from the start. `models` are the record's, in its order.
+    /// Makes the sweep that a record describes, so that it can be resumed. `models` are the models
+    /// that the record lists, in the same order.
     pub fn of_record(record: &Record, models: Vec<Model>) -> Result<Self> {
         check_resumable(record)?;
         check_row_count(record.rows.len())?;

@@ -25,15 +25,17 @@ const MOST_FINAL_ROUNDS: usize = 100;
 /// What `tune` does: finds the fastest of some settings.
 #[derive(Clone, Debug)]
 pub struct TuneStudy {
-    /// Each is tuned by itself.
+    /// The best settings are found separately for each of these tests.
     pub tests: Vec<Test>,
-    /// `None` is a fast fill where that is known to change no rate.
+    /// How the cache is filled to a depth. `None` uses fast fill where that is known to give the
+    /// same rates, and computes every token elsewhere.
     pub fill: Option<Fill>,
     /// The time for each test, beyond one turn of every candidate. The screening and the final get half each.
     pub budget: Nanos,
 }
 
-/// Equal for candidates that make the engine do the very same work in one test.
+/// A candidate's model and settings, without the differences that have no effect on one test.
+/// Candidates with equal `Work` make the engine do the same, so only one of them is timed.
 #[derive(Clone, PartialEq)]
 struct Work {
     model: usize,
@@ -88,7 +90,8 @@ impl TuneStudy {
         Ok(candidates)
     }
 
-    /// The gain is given over `defaults`. After an interruption, the record holds what was measured.
+    /// Finds the fastest of `candidates`, and measures how much faster it is than `defaults`. After
+    /// an interruption, the record holds what was measured.
     pub fn run(
         &self,
         candidates: &[Case],
@@ -202,7 +205,8 @@ impl TuneStudy {
         Ok((ranked, FINALISTS + groups.len().saturating_sub(1).min(MOST_EXTRA_FINALISTS)))
     }
 
-    /// Only the clock ends the final, and never its results. Plain t intervals therefore hold.
+    /// Times the finalists in rounds. The results never end the final early, only the clock does,
+    /// so ordinary Student's t intervals are valid.
     fn run_final(&self, scheduler: &mut Scheduler, finalists: &[usize]) -> Result<Rules> {
         let rigs = Vec::from_iter(finalists.iter().map(|&row| scheduler.rig_of(row)));
         let mut rounds = Rounds::new(scheduler.plan(&rigs, Sharing::WeightsAndThreads)?, self.fill);

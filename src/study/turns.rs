@@ -12,14 +12,15 @@ use crate::worker::{RigId, calls};
 
 /// How long a row keeps its turn, unless one sample takes longer.
 const TURN: Duration = Duration::from_millis(250);
-/// A rewind that is quicker than this is too little work to be set apart in the telemetry.
+/// A rewind that is quicker than this stays part of the timed work in the telemetry. A slower one
+/// gets readings of its own, as a fill.
 const QUICK_REWIND: Duration = Duration::from_millis(2);
 
 /// An unfinished row at the current depth.
 struct ActiveRow {
     index: usize,
     rig: RigId,
-    /// `None` until its first turn.
+    /// Decides what the row samples next. It is `None` until the row's first turn.
     pace: Option<Pace>,
     /// Whether going back to its depth takes long enough to be labelled as a fill.
     rewinds_slowly: bool,
@@ -30,7 +31,7 @@ impl ActiveRow {
         self.pace.as_ref().is_some_and(|pace| !pace.is_between_passes())
     }
 
-    /// From 0 to 1. `None` until its first turn.
+    /// The share of the row's work that is done, from 0 to 1. It is `None` until the first turn.
     fn progress(&self, scheduler: &Scheduler) -> Option<f64> {
         self.pace.as_ref().map(|pace| pace.progress(scheduler.row(self.index)))
     }
@@ -111,7 +112,8 @@ fn next_to_go(scheduler: &Scheduler, rows: &[ActiveRow], sampling: &Sampling) ->
     next.map(|(position, _)| position)
 }
 
-/// A rig that does not open may only be too large. So its largest rows fail, and the others try again.
+/// Handles a rig that did not open. Its cache may just have been too large, so only the rows that
+/// need the largest cache fail. The others then try again with a smaller one.
 fn fail_largest_rows(scheduler: &mut Scheduler, rig: RigId, error: &Error) -> Result<()> {
     let capacity = scheduler.rig(rig).capacity(&scheduler.record.rows);
     for row in scheduler.rig(rig).pending_rows(&scheduler.record.rows) {
@@ -230,7 +232,8 @@ fn probe_drift(scheduler: &mut Scheduler, rig: RigId, sampling: &Sampling) -> Re
 fn repeat_first_pass(scheduler: &mut Scheduler, index: usize, sampling: &Sampling) -> Result<Pass> {
     let (rig, row) = (scheduler.rig_of(index), scheduler.row(index));
     let (depth, original) = (row.test.n_depth, row.passes[0].clone());
-    // Other shapes have run since the row was warm, so only the last of these passes counts.
+    // Tests of other sizes have run since the row warmed up. So it may need untimed passes first,
+    // and only the last pass counts.
     let passes = warm_up::passes_before_repeat(row) + 1;
     let mut pass = Pass::new();
     for _ in 0..passes {

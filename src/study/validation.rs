@@ -26,7 +26,8 @@ impl<'a> Validator<'a> {
         Ok(Self { workload, schema })
     }
 
-    /// `first` is the series' first run, which had a new engine. `readings` is `None` if telemetry is off.
+    /// Checks one run. `first` is the first run in the same mode, which no earlier request can have
+    /// affected. `readings` is `None` if telemetry is off.
     pub fn checks(
         &self,
         run: &Transcript,

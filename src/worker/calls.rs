@@ -118,7 +118,8 @@ impl Call for Build {
     }
 }
 
-/// Where the layers go. That is as the settings say, unless they leave the choice to the engine.
+/// Returns the load settings with the layers assigned to devices. They are unchanged, unless they
+/// leave that choice to the engine (`-fitt`).
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Place {
     pub settings: Settings,
@@ -301,7 +302,7 @@ impl Call for Reach {
     }
 }
 
-/// Times some tokens from where the cache stands.
+/// Feeds this many tokens after those that the cache already holds, and times that.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub rig: RigId,
@@ -364,7 +365,8 @@ impl Call for Memory {
     }
 }
 
-/// Feeds a prompt, and gives the memory that Rust code held only while the prompt ran.
+/// Feeds a prompt, and gives the peak of the memory that Rust code allocated for it and then freed
+/// again. That is how candle's compute buffer is measured.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Transient {
     pub rig: RigId,
@@ -409,7 +411,8 @@ impl Call for List {
     }
 }
 
-/// Times a few steps kernel by kernel, and as many without the observer.
+/// Times a few steps kernel by kernel, and as many steps as a whole. The difference shows how much
+/// timing the kernels slows a step down.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Burst {
     pub rig: RigId,
@@ -485,7 +488,9 @@ impl Call for Finish {
     }
 }
 
-/// How far apart the logits of two rival tokens are after the tokens in `common`.
+/// Gives the distance between the logits of two `rivals`, after the reply has begun with the tokens
+/// in `common`. Where speculation chose another token than plain decoding, a small distance shows
+/// that the two were nearly tied.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LogitGap {
     pub rig: RigId,

@@ -117,6 +117,7 @@ impl ChildProcess {
         Ok(reply?)
     }
 
+    /// Sends a request without waiting. The next `exchange` then only collects its reply.
     pub fn send_ahead(&mut self, request: &impl Serialize) {
         self.is_ahead = self.send(request).is_ok();
     }
@@ -154,7 +155,8 @@ impl ChildProcess {
         }
     }
 
-    /// A worker holds nothing that needs saving, so it is never asked to end by itself.
+    /// Kills the process. A worker holds nothing that needs saving, so it needs no orderly
+    /// shutdown.
     pub fn kill(&mut self) {
         let _ = self.process.kill();
     }

@@ -13,7 +13,8 @@ use crate::engine;
 use crate::error::{Error, Result};
 use crate::native::{log, system};
 
-/// Answers calls on stdin until that closes, which it does however the parent ends.
+/// Answers the calls that arrive on stdin, and exits when stdin closes. That happens whenever the
+/// parent ends, even if it is killed.
 pub fn serve() -> ! {
     #[cfg(target_os = "linux")]
     {

@@ -63,8 +63,8 @@ impl StallLimit {
 pub struct StallTimer {
     process: u32,
     limit: StallLimit,
-    /// The caller adds up its waits. The wall clock would also count time in which the whole
-    /// program was suspended.
+    /// The sum of the waits that were passed to `add`. The wall clock is not used, because it would
+    /// also count time in which the whole program was suspended.
     waited: Duration,
     last_check: Duration,
     last_progress: Duration,
@@ -116,7 +116,7 @@ impl StallTimer {
 /// What the system has counted for a process since it started.
 #[derive(Clone, Copy)]
 struct Counters {
-    /// Of all its threads.
+    /// The CPU time of all its threads together.
     cpu_time: Duration,
     /// Grows whenever the thread that drives the engine runs, however briefly.
     wake_ups: u64,
@@ -133,7 +133,8 @@ impl Counters {
         Some(Self { cpu_time: Duration::from_millis(cpu_millis), wake_ups })
     }
 
-    /// Other systems do not tell of single threads, so any use of the CPU counts as a wake-up.
+    /// Other systems have no counters for single threads, so any use of the CPU counts as a
+    /// wake-up.
     #[cfg(not(target_os = "linux"))]
     fn read(process: u32) -> Option<Self> {
         use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};

@@ -16,8 +16,11 @@ use crate::measure::respond::Responder;
 pub(crate) struct RigId(pub usize);
 
 pub(crate) struct WorkerState {
+    /// The rigs that time tests.
     pub rigs: OpenRigs<Rig>,
+    /// The rigs that answer requests, for `run`.
     pub responders: OpenRigs<Responder>,
+    /// The rigs that time single kernels, for `profile`.
     pub probes: OpenRigs<Probe>,
     pub loader: Box<dyn Loader>,
 }
@@ -39,8 +42,8 @@ impl WorkerState {
         self.probes.0.remove(&rig);
     }
 
-    /// Passes a measurement on, unless the model's file has changed. Mapped weights follow their
-    /// file, so the measurement would then be of other weights than the record's hash says.
+    /// Returns `measured`, or an error if the model's file has changed. Memory-mapped weights
+    /// change with their file, so they might no longer be those whose hash is in the record.
     pub fn if_model_unchanged<T>(&self, measured: Result<T>) -> Result<T> {
         self.loader.check_unchanged()?;
         measured

@@ -23,7 +23,8 @@ pub struct TokenSampler {
     candidates: LlamaTokenDataArray,
     /// The tokens that the model's metadata forbids to sample.
     suppressed: Vec<u32>,
-    /// The grammar of the request's JSON schema, once that grammar is in force.
+    /// The grammar of the request's JSON schema. The caller sets it only once the model has ended
+    /// its reasoning, because the schema applies to the answer alone.
     pub grammar: Option<Grammar>,
 }
 
