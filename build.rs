@@ -7,6 +7,8 @@ use std::process::Command;
 fn main() {
     let llama_root = env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 exports its root");
     compile_shims(&llama_root);
+    // The bundled build's parameters are set by name, through its header, as any other build's are.
+    println!("cargo::rustc-env=DYNO_LLAMA_HEADER={llama_root}/include/llama.h");
 
     let is_linux = env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux");
     if is_linux && env::var_os("CARGO_FEATURE_CUDA").is_some() {
@@ -31,9 +33,7 @@ fn compile_shims(llama_root: &str) {
         .std("c++17")
         .include(Path::new(llama_root).join("include"))
         .file("src/native/shim.cpp")
-        .file("src/native/scratch.cpp")
         .compile("dyno_shim");
-    println!("cargo::rerun-if-changed=src/native/scratch.cpp");
     println!("cargo::rerun-if-changed=src/native/shim.cpp");
 }
 

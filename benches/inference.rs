@@ -1,12 +1,16 @@
 //! Criterion benchmarks of prefill, decode and KV cache size. They run the default model, or the
-//! one that the environment variable `DYNO_MODEL` names.
+//! one that the environment variable `DYNO_MODEL` names. `DYNO_LLAMA_CPP` names a build of llama.cpp
+//! to run in place of the bundled one.
 
 use std::time::Duration;
 
 use criterion::measurement::{Measurement, ValueFormatter};
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
+use llm_dyno::builds::Builder;
+use llm_dyno::record::BuildName;
 use llm_dyno::study::Case;
 use llm_dyno::units::Bytes;
+use llm_dyno::worker::Placement;
 use llm_dyno::{EngineKind, Progress, Rig, Settings, Source, Store, Test};
 
 /// candle does not report its memory, so its cache is measured by counting allocations.
@@ -16,7 +20,22 @@ static ALLOCATOR: llm_dyno::CountingAllocator = llm_dyno::CountingAllocator;
 const PROMPT: u32 = 512;
 const GENERATION: u32 = 128;
 
+/// Loads the build that `DYNO_LLAMA_CPP` names, if it names one, and returns its name.
+fn load_llama_cpp() -> llm_dyno::Result<Option<BuildName>> {
+    let value = std::env::var("DYNO_LLAMA_CPP").unwrap_or_default();
+    if value.is_empty() {
+        return Ok(None);
+    }
+    let program = env!("CARGO_BIN_EXE_llm-dyno").into();
+    let builder = Builder::new(Placement::Workers { program, verbose: false });
+    let builder = Builder { progress: Progress::Shown, ..builder };
+    let Some(build) = builder.open_all(&[value])?.remove(0) else { return Ok(None) };
+    build.load_into_this_process()?;
+    Ok(Some(build.name().clone()))
+}
+
 fn main() -> llm_dyno::Result<()> {
+    let llama_cpp = load_llama_cpp()?;
     let source = match std::env::var("DYNO_MODEL") {
         Ok(name) => name.parse()?,
         Err(_) => Source::Default,
@@ -27,7 +46,9 @@ fn main() -> llm_dyno::Result<()> {
     let mut sizes = brief(Criterion::default().with_measurement(CacheSize)).configure_from_args();
 
     // With no engines named, the default model runs on both, and any other on its usual one.
-    let cases = Case::all(&store, &source, &[], &[Settings::new(EngineKind::Llama)], &[])?;
+    let engines: &[_] = if llama_cpp.is_some() { &[EngineKind::Llama] } else { &[] };
+    let settings = Settings { llama_cpp, ..Settings::new(EngineKind::Llama) };
+    let cases = Case::all(&store, &source, engines, &[settings], &[])?;
     for Case { model, settings } in cases {
         let mut rig = Rig::open(&model, &settings, Test::prefill(PROMPT).context())?;
         // Criterion compares a benchmark with earlier results of the same name. The hash in the name

@@ -88,6 +88,16 @@ pub fn name_of(path: &Path) -> String {
     name.to_string_lossy().into_owned()
 }
 
+/// The files and folders directly in `folder`, in name order.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder).cannot("list", folder)? {
+        paths.push(entry.cannot("list", folder)?.path());
+    }
+    paths.sort();
+    Ok(paths)
+}
+
 /// All files below `folder` in name order, without hidden ones. Given a file, it lists that file.
 pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     let is_hidden = |entry: &walkdir::DirEntry| {

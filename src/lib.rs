@@ -17,6 +17,7 @@
 //! # Ok::<(), llm_dyno::Error>(())
 //! ```
 
+pub mod builds;
 #[doc(hidden)]
 pub mod cli;
 mod engine;

@@ -145,7 +145,8 @@ fn leaves_sweep_to_record(arguments: &[String]) -> bool {
 impl Bench {
     pub fn run(self, arguments: &[String]) -> Result<Outcome> {
         if self.list_devices {
-            let inventory = Inventory::take(nvml_library().as_deref());
+            let builds = self.measuring.builds.all()?;
+            let inventory = Inventory::take(nvml_library().as_deref(), builds);
             output::print(&report::machine::inventory_table(&inventory).to_string())?;
             return Ok(Outcome::Fine);
         }
@@ -206,14 +207,13 @@ impl Bench {
             if leaves_sweep_to_record(arguments) { None } else { Some(self.new_sweep(arguments)?) };
         let path = match path {
             Some(path) => path.to_owned(),
-            None => RecordFile::newest_unfinished(&self.measuring.results, |record| {
-                from_flags.as_ref().is_none_or(|sweep| sweep.matches(record))
-            })?,
+            None => self.newest_unfinished(from_flags.as_ref())?,
         };
         let (file, record) = RecordFile::reopen(&path)?;
         let mut sweep = match from_flags {
             Some(sweep) => sweep,
             None => {
+                self.measuring.require_builds_of(&record)?;
                 let advice =
                     "cannot get the record's model; repeat the whole command with --resume";
                 let models = self.measuring.models_of(&record).context(advice)?;
@@ -222,6 +222,17 @@ impl Bench {
         };
         sweep.resume(record).with_context(|| path.display().to_string())?;
         Ok((sweep, file))
+    }
+
+    /// Finds the newest record of `bench` that has unfinished or failed rows.
+    fn newest_unfinished(&self, wanted: Option<&Sweep>) -> Result<PathBuf> {
+        let folder = &self.measuring.results;
+        let found = RecordFile::newest(folder, |record| {
+            let has_work_left = !record.is_finished() || record.has_failures();
+            record.is_sweep() && has_work_left && wanted.is_none_or(|sweep| sweep.matches(record))
+        })?;
+        found
+            .with_context(|| format!("{} holds no unfinished sweep of this kind", folder.display()))
     }
 
     fn print_plan(&self, mut sweep: Sweep) -> Result<Outcome> {

@@ -27,6 +27,7 @@ use crate::units::{Nanos, Tokens};
 Examples:
   llm-dyno compare -m model.gguf -t 8,16
   llm-dyno compare -m f16.gguf,q8.gguf,q4.gguf --quality wiki.txt
+  llm-dyno compare -m model.gguf --llama-cpp ~/llama.cpp@master,~/llama.cpp@my-pr
   llm-dyno compare -m model.gguf --baseline-binary ./llm-dyno-old --fail-if-slower 3%
   llm-dyno compare before.json after.json"
 )]

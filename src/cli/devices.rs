@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::build_flags::BuildFlags;
 use super::outcome::Outcome;
 use super::output::OutputFlag;
 use crate::report;
@@ -11,15 +12,19 @@ use crate::study::Inventory;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno devices
+  llm-dyno devices --llama-cpp ~/llama.cpp
   llm-dyno devices -o json")]
 pub struct Devices {
     #[command(flatten)]
     output: OutputFlag,
+    #[command(flatten)]
+    builds: BuildFlags,
 }
 
 impl Devices {
     pub fn run(self) -> Result<Outcome> {
-        let inventory = Inventory::take(super::measuring::nvml_library().as_deref());
+        let inventory =
+            Inventory::take(super::measuring::nvml_library().as_deref(), self.builds.all()?);
         self.output.print(|| report::machine::inventory_table(&inventory), &inventory)?;
         Ok(Outcome::Fine)
     }

@@ -16,7 +16,7 @@ fn help_examples() -> Vec<String> {
     texts
 }
 
-/// The text of the README and of every page in `docs/`.
+/// The code blocks of the README and of every page in `docs/`.
 fn manual_pages() -> Vec<String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut texts = vec![std::fs::read_to_string(root.join("README.md")).unwrap()];
@@ -26,7 +26,9 @@ fn manual_pages() -> Vec<String> {
             texts.push(std::fs::read_to_string(path).unwrap());
         }
     }
-    texts
+    // Every second piece between the fences is a code block.
+    let blocks = texts.iter().flat_map(|text| text.split("```").skip(1).step_by(2));
+    blocks.map(str::to_owned).collect()
 }
 
 #[test]

@@ -3,11 +3,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::build_flags::BuildFlags;
 use super::models::ModelFlags;
 use super::setting_flags::SettingFlags;
 use super::signals;
+use crate::builds::Build;
+use crate::engine::Features;
 use crate::model::manifest::Listing;
 use crate::model::{Model, Source, Store};
 use crate::record::{EngineKind, ModelInfo, Record, Redactor, Settings};
@@ -31,6 +34,8 @@ pub struct MeasuringFlags {
     /// Refuse any model whose hash is not in this manifest or checksum file
     #[arg(long, value_name = "FILE")]
     manifest: Vec<PathBuf>,
+    #[command(flatten)]
+    pub builds: BuildFlags,
     #[command(flatten)]
     pub settings: SettingFlags,
 }
@@ -63,16 +68,47 @@ impl MeasuringFlags {
         self.cases_from(defaults, rows_per_case)
     }
 
-    /// Lists every combination of model, engine and settings, and downloads the models if necessary.
-    /// A study with too many rows is refused before any download.
+    /// Lists every combination of model, engine, settings and build. Models are downloaded and builds
+    /// are compiled if necessary.
     pub fn cases_from(&self, defaults: Defaults, rows_per_case: usize) -> Result<Vec<Case>> {
+        let build_count = self.builds.values().len().max(1);
+        let mut cases = Vec::new();
+        for case in
+            self.cases_without_builds(defaults, rows_per_case.saturating_mul(build_count))?
+        {
+            let takes_builds = Features::of(case.settings.engine).has_external_builds;
+            if !takes_builds || self.builds.all()?.is_empty() {
+                cases.push(case);
+                continue;
+            }
+            for build in self.builds.all()? {
+                let llama_cpp = build.as_ref().map(|build| build.name().clone());
+                let settings = Settings { llama_cpp, ..case.settings.clone() };
+                cases.push(Case { model: case.model.clone(), settings });
+            }
+        }
+        Ok(cases)
+    }
+
+    /// A study with too many rows is refused before any download.
+    pub fn cases_without_builds(
+        &self,
+        defaults: Defaults,
+        rows_per_case: usize,
+    ) -> Result<Vec<Case>> {
         let settings = self.settings.combinations(defaults.settings)?;
         let mut sources = self.models.sources(None)?;
         if sources.is_empty() {
             sources.push(defaults.source);
         }
         let uses_default_engines = self.engine.is_empty() && sources == [Source::Default];
-        let engines = if uses_default_engines { defaults.engines } else { &self.engine };
+        let engines = if self.engine.is_empty() && self.builds.names_external_build() {
+            &[EngineKind::Llama]
+        } else if uses_default_engines {
+            defaults.engines
+        } else {
+            &self.engine
+        };
         let rows = rows_per_case
             .saturating_mul(sources.len())
             .saturating_mul(self.engine.len().max(1))
@@ -110,7 +146,20 @@ impl MeasuringFlags {
     }
 
     pub fn runner(&self) -> Result<Runner> {
-        runner(self.verbose)
+        Ok(Runner { builds: self.builds.opened(), ..runner(self.verbose)? })
+    }
+
+    /// Fails unless `--llama-cpp` names every build that the record's rows ran on. A record alone
+    /// never causes a build to be loaded.
+    pub fn require_builds_of(&self, record: &Record) -> Result<()> {
+        for name in record.rows.iter().filter_map(|row| row.settings.llama_cpp.as_ref()) {
+            ensure!(
+                self.builds.all()?.iter().flatten().map(Build::name).any(|given| given == name),
+                "that sweep runs on the build {}; repeat the whole command with --resume",
+                name.label
+            );
+        }
+        Ok(())
     }
 }
 
@@ -134,6 +183,7 @@ pub fn runner(verbose: bool) -> Result<Runner> {
         placement: Placement::Workers { program: std::env::current_exe()?, verbose },
         interrupt: signals::interrupt()?,
         nvml_library: nvml_library(),
+        builds: Vec::new(),
     })
 }
 

@@ -2,6 +2,8 @@
 //! prints the result. The doc comments on commands and flags are the text of `--help`.
 
 mod bench;
+mod bisect;
+mod build_flags;
 mod compare;
 mod completions;
 mod devices;
@@ -56,6 +58,7 @@ enum Command {
     Memory(Box<memory::Memory>),
     Profile(Box<profile::Profile>),
     Compare(Box<compare::Compare>),
+    Bisect(Box<bisect::Bisect>),
     Tune(Box<tune::Tune>),
     Show(show::Show),
     Export(export::Export),
@@ -104,6 +107,7 @@ fn run() -> Result<Outcome> {
         Command::Memory(command) => command.run(&arguments),
         Command::Profile(command) => command.run(&arguments),
         Command::Compare(command) => command.run(&arguments),
+        Command::Bisect(command) => command.run(&arguments),
         Command::Tune(command) => command.run(&arguments),
         Command::Show(command) => command.run(),
         Command::Export(command) => command.run(),

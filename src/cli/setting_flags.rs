@@ -100,6 +100,10 @@ pub struct SettingFlags {
     /// How much idle threads busy-wait for work, from 0 to 100 [default: 50]
     #[arg(long, value_name = "N", value_delimiter = ',')]
     poll: Vec<Range<u8>>,
+    /// Set a field of llama_model_params or llama_context_params that has no flag, such as
+    /// mla_attn=1,3 on ik_llama.cpp. Repeat the flag for more fields
+    #[arg(long, value_name = "FIELD=VALUES", value_parser = values::field_values)]
+    set: Vec<(String, Vec<String>)>,
     /// The tokens to feed the model: random or text [default: text for a mixture of experts, whose
     /// routing depends on them; else random]
     #[arg(long, value_name = "KIND")]
@@ -197,6 +201,9 @@ impl SettingFlags {
             }
         })?;
         all.vary(&self.lazy_mode, |s, mode| s.load.lazy_mode = mode)?;
+        for (field, values) in &self.set {
+            all.vary(values, |s, value| drop(s.load.fields.insert(field.clone(), value)))?;
+        }
         all.vary(&self.no_host, |s, flag| s.load.no_host = flag)?;
         all.vary(&self.repack, |s, flag| s.load.repack = flag)
     }

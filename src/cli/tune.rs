@@ -42,7 +42,8 @@ impl Tune {
     fn candidates_and_defaults(&self, study: &TuneStudy) -> Result<(Vec<Case>, Case)> {
         let flags = &self.measuring.settings;
         let listed = self.measuring.cases_from(Defaults::on_llama(), study.tests.len())?;
-        let engine_defaults = Settings::new(listed[0].settings.engine);
+        let Settings { engine, llama_cpp, .. } = listed[0].settings.clone();
+        let engine_defaults = Settings { llama_cpp, ..Settings::new(engine) };
         let settings = flags.apply_single_values(engine_defaults.clone())?;
         let defaults = Case { settings, ..listed[0].clone() };
 

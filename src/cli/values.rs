@@ -181,6 +181,16 @@ pub fn tensor_overrides(text: &str) -> Result<Single<Vec<(String, String)>>, Str
     Ok(Single(rules))
 }
 
+/// Parses `FIELD=VALUE`, or `FIELD=VALUE,VALUE` with several values to try.
+pub fn field_values(text: &str) -> Result<(String, Vec<String>), String> {
+    match text.split_once('=') {
+        Some((field, values)) if !field.is_empty() && !values.contains('=') => {
+            Ok((field.to_owned(), values.split(',').map(str::to_owned).collect()))
+        }
+        _ => Err("expected FIELD=VALUE, with another --set for each further field".into()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

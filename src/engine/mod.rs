@@ -13,8 +13,10 @@ mod spec;
 mod timestamps;
 mod traits;
 
+pub use crate::native::api::{Header, Libraries, load as load_llama_cpp};
 pub use crate::native::backend::{Device, devices, has_gpu};
 pub use crate::native::vocabulary::Vocabulary;
+pub use llama::Inspection;
 pub use matmul::{MatmulSetup, Matmuls};
 pub use observer::Observer;
 pub use spec::{EngineSpec, Features};

@@ -16,18 +16,19 @@ pub const MODEL_KEYS: [&str; 5] =
 
 /// The keys that say how the model was run. `compare` pairs only results that agree in these.
 #[rustfmt::skip]
-pub const SETTING_KEYS: [&str; 23] = [
+pub const SETTING_KEYS: [&str; 24] = [
     "engine", "workload", "n_threads", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn",
     "n_gpu_layers", "n_cpu_moe", "split_mode", "main_gpu", "no_kv_offload", "devices", "tensor_split",
     "embeddings", "tensor_buft_overrides", "no_op_offload", "no_host", "repack", "fit_target",
-    "fit_min_ctx", "is_pp_shared",
+    "fit_min_ctx", "is_pp_shared", "set",
 ];
 
 /// The keys in which two results may differ and still be paired, such as the build and the machine.
 #[rustfmt::skip]
-pub const CIRCUMSTANCE_KEYS: [&str; 15] = [
+pub const CIRCUMSTANCE_KEYS: [&str; 17] = [
     "build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "use_mmap",
     "use_direct_io", "load_mode", "lazy_mode", "cpu_mask", "cpu_strict", "poll", "input", "speculate",
+    "build_label", "build_sha256",
 ];
 
 /// Picks the set-up out of a row whose fields have llama-bench's names.

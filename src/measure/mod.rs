@@ -5,6 +5,7 @@
 
 mod checks;
 mod input;
+pub mod logits;
 pub mod matmul;
 pub mod probe;
 pub mod quality;

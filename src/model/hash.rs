@@ -74,7 +74,7 @@ pub(super) fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R 
 }
 
 /// A model's hash is that of its only file, or of a text with each shard's hex digest on a line.
-pub(super) fn of_shards(shards: &[Sha256]) -> Sha256 {
+pub(crate) fn of_shards(shards: &[Sha256]) -> Sha256 {
     match shards {
         [only] => *only,
         _ => Sha256::of(shards.iter().map(|shard| format!("{shard}\n")).collect::<String>()),
@@ -83,7 +83,7 @@ pub(super) fn of_shards(shards: &[Sha256]) -> Sha256 {
 
 /// A file's size, times and inode. At least one of them changes whenever its content does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
+pub(crate) struct Stamp {
     size: Bytes,
     modified: Duration,
     /// The inode's change time, which unlike `modified` no program can set back.
@@ -139,7 +139,7 @@ pub(super) fn remember_moved(path: &Path, before: &Stamp, sha256: Sha256) {
 }
 
 /// The hash of each file. Only those that have changed since they were last hashed are read.
-pub(super) fn remembered(paths: &[PathBuf], progress: Progress) -> Result<Vec<Sha256>> {
+pub(crate) fn remembered(paths: &[PathBuf], progress: Progress) -> Result<Vec<Sha256>> {
     let bar = progress.bytes("hashing".into(), Bytes::ZERO);
     in_parallel(paths, |path| recall_or_hash(path, &bar)).into_iter().collect()
 }

@@ -4,7 +4,7 @@ mod checkpoint;
 mod config;
 mod convert;
 mod facts;
-mod hash;
+pub(crate) mod hash;
 mod headers;
 mod hub;
 mod identity;

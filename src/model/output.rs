@@ -31,7 +31,7 @@ pub struct Made {
 
 /// The versions of llm-dyno and of llama.cpp, on which the bytes of a model that we write depend.
 pub(super) fn tool_version() -> String {
-    format!("llm-dyno {}, {}", env!("CARGO_PKG_VERSION"), backend::version())
+    format!("llm-dyno {}, {}", env!("CARGO_PKG_VERSION"), backend::bundled_version())
 }
 
 /// Where the manifest of a model that we made lies. `model` is a GGUF or a folder of safetensors.

@@ -1,46 +1,93 @@
 //! llama.cpp's process-wide state: its build, its devices and their buffer types.
 
+use std::ffi::c_char;
 use std::sync::OnceLock;
 
-use llama_cpp_2::llama_backend::LlamaBackend;
 use serde::{Deserialize, Serialize};
 
+use super::api::{Origin, Registry, api, lacks};
 use super::c_strings::{c_string, from_c_string};
-use super::{log, sys};
+use super::sys;
 use crate::error::{Error, Result};
 use crate::record::{CPU, Numa, Placed};
+use crate::system::{self, HostMemory};
 use crate::units::Bytes;
 
 /// Initializes llama.cpp. Only the first call does anything.
 pub(super) fn init() {
-    static BACKEND: OnceLock<Option<LlamaBackend>> = OnceLock::new();
-    log::install();
-    // This fails only if a program that uses us as a library has already initialized llama.cpp.
-    BACKEND.get_or_init(|| LlamaBackend::init().ok());
+    api();
 }
 
-pub fn version() -> String {
-    // SAFETY: llama.cpp returns a static string.
-    let llama = unsafe { from_c_string(sys::llama_version()) };
-    // SAFETY: ggml returns a static string.
-    let ggml = unsafe { from_c_string(sys::ggml_version()) };
+/// Calls a function that returns a static string, if the build has that function.
+fn text_from(function: Option<unsafe extern "C" fn() -> *const c_char>) -> Option<String> {
+    // SAFETY: the function takes no arguments, and returns a static string.
+    function.map(|function| unsafe { from_c_string(function()) })
+}
+
+/// The version of the llama.cpp that was compiled into this program.
+pub fn bundled_version() -> String {
+    let llama = text_from(Some(sys::llama_version)).unwrap_or_default();
+    let ggml = text_from(Some(sys::ggml_version)).unwrap_or_default();
     format!("llama.cpp {llama}, ggml {ggml}, llama-cpp-sys-2 0.1.161")
+}
+
+/// The version of the llama.cpp that this process runs, as far as the build tells it.
+pub fn version() -> String {
+    if is_bundled() {
+        return bundled_version();
+    }
+    let mut version = "llama.cpp".to_owned();
+    if let Some(llama) = text_from(api().llama_version) {
+        version += &format!(" {llama}");
+    }
+    if let Some(ggml) = text_from(api().ggml_version) {
+        version += &format!(", ggml {ggml}");
+    }
+    version
+}
+
+/// The abbreviated commit of the repository that ggml was compiled in, if the build knows it.
+pub fn commit() -> Option<String> {
+    text_from(api().ggml_commit).filter(|commit| !commit.is_empty() && commit != "unknown")
+}
+
+/// Whether this process runs the bundled llama.cpp, and not a build of the user's.
+pub fn is_bundled() -> bool {
+    api().is_bundled()
+}
+
+pub fn layout_origin() -> Origin {
+    api().origin
+}
+
+/// The names of the back ends, such as `CUDA` and `CPU`.
+pub fn backends() -> Vec<String> {
+    let Some(registry) = &api().registry else {
+        let gpu = has_gpu().then_some("GPU");
+        return gpu.into_iter().chain([CPU]).map(str::to_owned).collect();
+    };
+    // SAFETY: the indices are in range, and back ends and their names are never freed.
+    unsafe {
+        let all =
+            (0..(registry.ggml_backend_reg_count)()).map(|it| (registry.ggml_backend_reg_get)(it));
+        all.map(|backend| from_c_string((registry.ggml_backend_reg_name)(backend))).collect()
+    }
 }
 
 /// The instruction sets and options that the back ends were compiled with.
 pub fn instructions() -> Vec<String> {
     static INFO: OnceLock<String> = OnceLock::new();
-    init();
-    // SAFETY: the text is in a static buffer that a second call would overwrite, and `INFO` ensures
-    // that there is only one call.
-    let info = INFO.get_or_init(|| unsafe { from_c_string(sys::llama_print_system_info()) });
+    // A second call would overwrite the static buffer that holds the text, so there is only one.
+    let info =
+        INFO.get_or_init(|| text_from(Some(api().llama_print_system_info)).unwrap_or_default());
 
     // The text reads "CPU : SSE3 = 1 | AVX2 = 1 | OPENMP = 1 | ".
     let mut options = Vec::new();
     for entry in info.split('|') {
         let without_backend = entry.rsplit(" : ").next().unwrap_or(entry);
         let option = without_backend.trim().trim_end_matches(" = 1");
-        if !option.is_empty() {
+        // ik_llama.cpp also lists what it lacks.
+        if !option.is_empty() && !option.ends_with(" = 0") {
             options.push(option.to_owned());
         }
     }
@@ -61,53 +108,110 @@ pub struct Device {
     pub free_bytes: Bytes,
 }
 
-/// Returns ggml's handle of every device.
-pub(super) fn handles() -> impl Iterator<Item = sys::ggml_backend_dev_t> {
-    init();
-    // SAFETY: the indices are in range, and devices are never freed.
-    unsafe { (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index)) }
+/// Returns ggml's list of devices. `flag` is the setting that needs it.
+pub(super) fn registry(flag: &str) -> Result<&'static Registry> {
+    api().registry.as_ref().ok_or_else(|| lacks(flag, "ggml's list of devices"))
 }
 
-pub(super) fn is_gpu(device: sys::ggml_backend_dev_t) -> bool {
-    // SAFETY: devices are never freed.
-    let kind = unsafe { sys::ggml_backend_dev_type(device) };
-    matches!(kind, sys::GGML_BACKEND_DEVICE_TYPE_GPU | sys::GGML_BACKEND_DEVICE_TYPE_IGPU)
+/// One of ggml's devices, which are never freed.
+#[derive(Clone, Copy)]
+pub(super) struct Handle {
+    pub raw: sys::ggml_backend_dev_t,
+    registry: &'static Registry,
 }
 
-pub fn has_gpu() -> bool {
-    handles().any(is_gpu)
-}
-
-/// Asking a CUDA device for its free memory creates a CUDA context there, which takes some of that
-/// memory. So a measurement calls this only for the devices that it uses.
-fn properties(device: sys::ggml_backend_dev_t) -> Device {
-    // SAFETY: all zeros is a valid value, which ggml fills with strings that live as long as the device.
+pub(super) fn handles() -> Vec<Handle> {
+    let Some(registry) = &api().registry else { return Vec::new() };
+    // SAFETY: the indices are in range.
     unsafe {
-        let mut properties = std::mem::zeroed();
-        sys::ggml_backend_dev_get_props(device, &mut properties);
-        let name = from_c_string(properties.name);
-        let pci_id = from_c_string(properties.device_id);
+        let indices = 0..(registry.ggml_backend_dev_count)();
+        indices
+            .map(|index| Handle { raw: (registry.ggml_backend_dev_get)(index), registry })
+            .collect()
+    }
+}
+
+/// Whether devices have a PCI id, and can be of the type "integrated GPU". ggml added both in one
+/// change, which made the struct of properties longer and renumbered the types.
+fn has_device_ids() -> bool {
+    static HAS: OnceLock<bool> = OnceLock::new();
+    *HAS.get_or_init(|| {
+        let untouched = std::ptr::dangling();
+        device_named(CPU).is_ok_and(|cpu| cpu.raw_properties(untouched).device_id != untouched)
+    })
+}
+
+impl Handle {
+    pub fn is_gpu(self) -> bool {
+        // SAFETY: the device is alive.
+        let kind = unsafe { (self.registry.ggml_backend_dev_type)(self.raw) };
+        kind == sys::GGML_BACKEND_DEVICE_TYPE_GPU
+            || (kind == sys::GGML_BACKEND_DEVICE_TYPE_IGPU && has_device_ids())
+    }
+
+    /// A build without PCI ids leaves `device_id` at the value that is given here.
+    fn raw_properties(self, device_id: *const c_char) -> sys::ggml_backend_dev_props {
+        // SAFETY: all zeros is a valid value. The second element is room for a build whose struct
+        // is longer than the bundled one's.
+        unsafe {
+            let mut properties: [sys::ggml_backend_dev_props; 2] = std::mem::zeroed();
+            properties[0].device_id = device_id;
+            (self.registry.ggml_backend_dev_get_props)(self.raw, properties.as_mut_ptr());
+            properties[0]
+        }
+    }
+
+    /// Asking a CUDA device for its free memory creates a CUDA context there, which takes some of
+    /// that memory. So a measurement calls this only for the devices that it uses.
+    fn properties(self) -> Device {
+        let properties = self.raw_properties(std::ptr::null());
+        // SAFETY: each string is null, or lives as long as the device.
+        let [name, description, pci_id] = unsafe {
+            [properties.name, properties.description, properties.device_id]
+                .map(|it| from_c_string(it))
+        };
         // Metal's devices are called MTL0, MTL1 and so on.
         let is_apple_silicon = name.starts_with("MTL") && cfg!(target_arch = "aarch64");
+        let is_integrated = self.is_gpu() && properties.type_ == sys::GGML_BACKEND_DEVICE_TYPE_IGPU;
         Device {
-            description: from_c_string(properties.description),
-            is_gpu: is_gpu(device),
-            is_unified: properties.type_ == sys::GGML_BACKEND_DEVICE_TYPE_IGPU || is_apple_silicon,
+            name,
+            description,
+            is_gpu: self.is_gpu(),
+            is_unified: is_integrated || is_apple_silicon,
             pci_id: if pci_id.is_empty() { None } else { Some(pci_id) },
             total_bytes: Bytes(properties.memory_total as u64),
             free_bytes: Bytes(properties.memory_free as u64),
-            name,
         }
     }
 }
 
+pub fn has_gpu() -> bool {
+    match api().registry {
+        Some(_) => handles().into_iter().any(Handle::is_gpu),
+        // SAFETY: the function takes no arguments.
+        None => unsafe { (api().llama_supports_gpu_offload)() },
+    }
+}
+
 pub fn devices() -> Vec<Device> {
-    handles().map(properties).collect()
+    if api().registry.is_some() {
+        return handles().into_iter().map(Handle::properties).collect();
+    }
+    let memory = HostMemory::read();
+    vec![Device {
+        name: CPU.into(),
+        description: system::cpu_name().unwrap_or_default(),
+        is_gpu: false,
+        is_unified: false,
+        pci_id: None,
+        total_bytes: memory.total,
+        free_bytes: memory.available,
+    }]
 }
 
 /// Starts a device's entry in a row's placement. The entry has no layers and no bytes yet.
 pub fn describe(name: &str) -> Placed {
-    match device_named(name).map(properties) {
+    match device_named(name).map(Handle::properties) {
         Ok(Device { description, pci_id, is_unified, .. }) => {
             Placed { description: Some(description), pci_id, is_unified, ..Placed::on(name) }
         }
@@ -115,28 +219,33 @@ pub fn describe(name: &str) -> Placed {
     }
 }
 
-pub(super) fn device_named(name: &str) -> Result<sys::ggml_backend_dev_t> {
-    init();
+pub(super) fn device_named(name: &str) -> Result<Handle> {
+    let registry = registry("-dev")?;
     // SAFETY: the name outlives the call.
-    let device = unsafe { sys::ggml_backend_dev_by_name(c_string(name)?.as_ptr()) };
-    if device.is_null() {
+    let raw = unsafe { (registry.ggml_backend_dev_by_name)(c_string(name)?.as_ptr()) };
+    if raw.is_null() {
         let known: Vec<_> = devices().into_iter().map(|device| device.name).collect();
         let known = known.join(", ");
         return Err(Error::Unsupported(format!(
             "llama.cpp has no device {name}; this build has {known}"
         )));
     }
-    Ok(device)
+    Ok(Handle { raw, registry })
 }
 
 /// Finds the buffer type that a rule of `-ot` names, such as `CPU` or `CUDA0`.
 pub(super) fn buffer_type_named(name: &str) -> Result<sys::ggml_backend_buffer_type_t> {
+    if name == CPU {
+        // SAFETY: the function only returns a static object.
+        return Ok(unsafe { (api().ggml_backend_cpu_buffer_type)() });
+    }
+    let registry = registry("-ot for other buffers than CPU")?;
     let mut known = Vec::new();
     for device in handles() {
         // SAFETY: devices are never freed.
-        let buffer_type = unsafe { sys::ggml_backend_dev_buffer_type(device) };
+        let buffer_type = unsafe { (registry.ggml_backend_dev_buffer_type)(device.raw) };
         // SAFETY: buffer types and their names are never freed.
-        let type_name = unsafe { from_c_string(sys::ggml_backend_buft_name(buffer_type)) };
+        let type_name = unsafe { from_c_string((registry.ggml_backend_buft_name)(buffer_type)) };
         if type_name == name {
             return Ok(buffer_type);
         }
@@ -157,7 +266,7 @@ pub(super) fn init_numa(numa: Numa) {
     };
     NUMA_STRATEGY.get_or_init(|| {
         // SAFETY: the call needs only that llama.cpp is initialized.
-        unsafe { sys::llama_numa_init(strategy) };
+        unsafe { (api().llama_numa_init)(strategy) };
         numa
     });
 }
@@ -169,18 +278,19 @@ pub(super) fn numa_strategy() -> Option<Numa> {
 /// Whether a strategy was chosen, and the machine has several NUMA nodes.
 pub(super) fn uses_numa() -> bool {
     // SAFETY: the function only reads a global.
-    unsafe { sys::ggml_is_numa() }
+    api().ggml_is_numa.is_some_and(|is_numa| unsafe { is_numa() })
 }
 
 /// Returns the name of the device whose memory a buffer type uses. A GPU's pinned buffers are in
 /// main memory, and so count as the CPU's.
 pub(super) fn device_of(buffer_type: sys::ggml_backend_buffer_type_t) -> String {
+    let registry = api().registry.as_ref().expect("only builds with a registry hand out buffers");
     // SAFETY: buffer types and devices are never freed.
     unsafe {
-        let device = sys::ggml_backend_buft_get_device(buffer_type);
-        if device.is_null() || sys::ggml_backend_buft_is_host(buffer_type) {
+        let device = (registry.ggml_backend_buft_get_device)(buffer_type);
+        if device.is_null() || (registry.ggml_backend_buft_is_host)(buffer_type) {
             return CPU.into();
         }
-        from_c_string(sys::ggml_backend_dev_name(device))
+        from_c_string((registry.ggml_backend_dev_name)(device))
     }
 }

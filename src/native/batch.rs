@@ -1,7 +1,8 @@
-//! The input of `llama_decode`.
+//! A batch of tokens, and the call that has llama.cpp compute it.
 
 use std::ptr;
 
+use super::api::{BatchArgument, Extended, api};
 use super::sys;
 use crate::units::Tokens;
 
@@ -27,11 +28,22 @@ pub(super) struct Batch {
     outputs: Vec<i8>,
     /// The ids of the context's sequences: 0, 1, 2 and so on.
     sequence_ids: Vec<i32>,
+    context: *mut sys::llama_context,
+    /// llama.cpp's own batch, in a build that has `llama_process`.
+    extended: Option<(&'static Extended, *mut sys::llama_batch_ext)>,
 }
 
 impl Batch {
-    pub fn new(capacity: usize, sequences: u32) -> Self {
+    /// # Safety
+    /// `context` is alive now, and whenever `compute` is called.
+    pub unsafe fn new(context: *mut sys::llama_context, sequences: u32) -> Self {
+        // SAFETY: the context is alive.
+        let capacity = unsafe { (api().llama_n_batch)(context) } as usize;
+        let functions = api().extended.as_ref();
         Self {
+            context,
+            // SAFETY: the context is alive.
+            extended: functions.map(|it| (it, unsafe { (it.llama_batch_ext_init)(context) })),
             tokens: vec![0; capacity],
             positions: vec![0; capacity],
             sequence_counts: vec![1; capacity],
@@ -73,6 +85,45 @@ impl Batch {
             n_seq_id: self.sequence_counts.as_mut_ptr(),
             seq_id: self.sequences.as_mut_ptr(),
             logits: self.outputs.as_mut_ptr(),
+        }
+    }
+
+    /// Computes the first `count` entries with the function that the build's own programs use, and
+    /// returns llama.cpp's status.
+    pub fn compute(&mut self, count: usize) -> i32 {
+        const INVALID_BATCH: i32 = -1;
+        let Some((functions, batch)) = self.extended else {
+            let decode = api().llama_decode.expect("a build has one of the two functions");
+            let argument = BatchArgument { batch: self.as_raw(count), unused: [0; 4] };
+            // SAFETY: the context is alive, and each array holds `count` entries.
+            return unsafe { decode(self.context, argument) };
+        };
+        // SAFETY: the context and the batch are alive, and llama.cpp checks each entry.
+        unsafe {
+            (functions.llama_batch_ext_clear)(batch);
+            for index in 0..count {
+                let (sequence, token) = (*self.sequences[index], self.tokens[index]);
+                let added = (functions.llama_batch_ext_add_token)(batch, sequence, token);
+                if added < 0 {
+                    return INVALID_BATCH;
+                }
+                (functions.llama_batch_ext_set_pos)(batch, added, &self.positions[index]);
+                (functions.llama_batch_ext_set_output_logits)(
+                    batch,
+                    added,
+                    self.outputs[index] == 1,
+                );
+            }
+            (functions.llama_process)(self.context, sys::LLAMA_PROCESS_TYPE_DECODE, batch)
+        }
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        if let Some((functions, batch)) = self.extended {
+            // SAFETY: nothing else holds the pointer, and freeing a batch does not use its context.
+            unsafe { (functions.llama_batch_ext_free)(batch) };
         }
     }
 }

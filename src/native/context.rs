@@ -1,8 +1,8 @@
 //! A llama.cpp context: a KV cache, compute buffers and threads on top of a model.
 
-use std::ptr;
 use std::rc::Rc;
 
+use super::api::{Params, api, lacks};
 use super::batch::Batch;
 pub use super::batch::Entry;
 use super::context_params::context_params;
@@ -11,7 +11,7 @@ use super::log::{self, Log};
 use super::model::Model;
 use super::mtp::MtpDrafter;
 use super::threads::ThreadPool;
-use super::{scratch, sys};
+use super::{read_back, scratch, sys};
 use crate::error::{Error, Result};
 use crate::record::{Drafting, Settings, Speculation};
 use crate::units::{Bytes, Tokens};
@@ -20,9 +20,8 @@ use crate::units::{Bytes, Tokens};
 /// the same with the part of the cache that attention reads.
 pub const CACHE_STEP: u32 = 256;
 
-// These are defined in shim.cpp.
+// This is defined in shim.cpp.
 unsafe extern "C" {
-    fn dyno_scheduler(context: *const sys::llama_context) -> sys::ggml_backend_sched_t;
     fn dyno_output_without_logits(context: *mut sys::llama_context) -> *const sys::ggml_tensor;
 }
 
@@ -46,7 +45,7 @@ impl StatePart {
 
 pub struct Context {
     raw: *mut sys::llama_context,
-    /// A model that was loaded without its weights cannot compute, and so gets no threads.
+    /// There is none in a dry run, which cannot compute, and in a build without thread pools.
     pool: Option<ThreadPool>,
     model: Rc<Model>,
     batch: Batch,
@@ -54,6 +53,8 @@ pub struct Context {
     every_token_is_output: bool,
     /// The buffer into which `last_output` copies an embedding.
     embedding: Vec<f32>,
+    /// Whether nothing has been put into the cache since it was created or cleared.
+    is_cleared: bool,
     scratch_offset: Option<Bytes>,
     creation_log: Log,
     mtp_heads: Option<Box<MtpHeads>>,
@@ -83,7 +84,7 @@ impl Context {
     ) -> Result<Self> {
         let mut params = context_params(settings, capacity)?;
         // A recurrent model keeps this many earlier states to go back to.
-        params.n_rs_seq = drafting.most.0;
+        params.set_if_present("n_rs_seq", drafting.most.0);
         let mut context = Self::with_params(model, settings, params)?;
         if drafting.mode == Speculation::Mtp {
             context.add_mtp_heads(settings, drafting.most)?;
@@ -99,39 +100,40 @@ impl Context {
         hooks: Rc<GraphHooks>,
     ) -> Result<Self> {
         let mut params = context_params(settings, capacity)?;
-        params.cb_eval = Some(graph::on_node);
-        params.cb_eval_user_data = Rc::as_ptr(&hooks).cast_mut().cast();
+        if api().graph.is_none() {
+            return Err(lacks("profile", "the layout of tensors that llm-dyno knows"));
+        }
+        params.set_pointer("profile", "cb_eval", graph::on_node as *const ())?;
+        params.set_pointer("profile", "cb_eval_user_data", Rc::as_ptr(&hooks))?;
         let mut context = Self::with_params(model, settings, params)?;
         hooks.context.set(Some(context.raw));
         context.hooks = Some(hooks);
         Ok(context)
     }
 
-    fn with_params(
-        model: Rc<Model>,
-        settings: &Settings,
-        params: sys::llama_context_params,
-    ) -> Result<Self> {
+    fn with_params(model: Rc<Model>, settings: &Settings, params: Params) -> Result<Self> {
         // SAFETY: the context keeps the model alive.
         let (raw, creation_log) =
-            log::capture(|| unsafe { sys::llama_init_from_model(model.raw(), params) });
+            log::capture(|| unsafe { (api().llama_init_from_model)(model.raw(), params.raw) });
         if raw.is_null() {
             return Err(Error::Engine(creation_log.reason()));
         }
-        // SAFETY: the context is alive.
-        let batch_size = unsafe { sys::llama_n_batch(raw) } as usize;
         let mut context = Self {
             raw,
             pool: None,
             model,
-            batch: Batch::new(batch_size, settings.n_parallel),
+            // SAFETY: the context is alive, and holds the batch.
+            batch: unsafe { Batch::new(raw, settings.n_parallel) },
             every_token_is_output: settings.embeddings,
             embedding: Vec::new(),
+            is_cleared: true,
             scratch_offset: None,
             creation_log,
             mtp_heads: None,
             hooks: None,
         };
+        // SAFETY: the context is alive.
+        unsafe { read_back::check(raw, &params, settings, &context.creation_log.text) }?;
         context.every_token_is_output |= !context.has_cache();
         if context.model.allocation().has_weights() {
             context.prepare_cpu_backend(settings)?;
@@ -141,15 +143,13 @@ impl Context {
 
     /// Gives the CPU back end its threads, and fixes the alignment of its scratch buffer.
     fn prepare_cpu_backend(&mut self, settings: &Settings) -> Result<()> {
-        let pool = self.pool.insert(ThreadPool::new(settings)?);
-        // SAFETY: the pool is freed after the context. The context owns the back ends, and is idle.
+        self.pool = ThreadPool::new(settings)?;
+        // SAFETY: the context is new and idle, and the pool is freed after it.
         unsafe {
-            sys::llama_attach_threadpool(self.raw, pool.raw(), ptr::null_mut());
-            let scheduler = dyno_scheduler(self.raw);
-            // llama.cpp always puts the CPU's back end last.
-            let last = sys::ggml_backend_sched_get_n_backends(scheduler) - 1;
-            let cpu_backend = sys::ggml_backend_sched_get_backend(scheduler, last);
-            self.scratch_offset = scratch::fix(cpu_backend);
+            if let Some(pool) = &self.pool {
+                pool.attach_to(self.raw);
+            }
+            self.scratch_offset = scratch::fix_in_context(self.raw);
         }
         Ok(())
     }
@@ -158,8 +158,8 @@ impl Context {
         // As in llama.cpp's server, the heads' cache is f16 whatever type the model's cache has.
         let settings = Settings { type_k: None, type_v: None, ..settings.clone() };
         let mut params = context_params(&settings, self.capacity())?;
-        params.ctx_type = sys::LLAMA_CONTEXT_TYPE_MTP;
-        params.ctx_other = self.raw;
+        params.set_constant("--speculate mtp", "ctx_type", "LLAMA_CONTEXT_TYPE_MTP")?;
+        params.set_pointer("--speculate mtp", "ctx_other", self.raw)?;
         let context = Self::with_params(self.shared_model(), &settings, params)?;
         // SAFETY: `Drop` frees the heads before this context, and the drafter before their context.
         let drafter = unsafe { MtpDrafter::new(self.raw, context.raw, longest_draft) }?;
@@ -192,12 +192,17 @@ impl Context {
     /// The number of tokens that each sequence can hold.
     pub fn capacity(&self) -> Tokens {
         // SAFETY: the context is alive.
-        Tokens(unsafe { sys::llama_n_ctx_seq(self.raw) })
+        unsafe {
+            match api().llama_n_ctx_seq {
+                Some(n_ctx_seq) => Tokens(n_ctx_seq(self.raw)),
+                None => Tokens((api().llama_n_ctx)(self.raw) / self.sequences()),
+            }
+        }
     }
 
     pub fn ubatch(&self) -> Tokens {
         // SAFETY: the context is alive.
-        Tokens(unsafe { sys::llama_n_ubatch(self.raw) })
+        Tokens(unsafe { (api().llama_n_ubatch)(self.raw) })
     }
 
     /// The most entries that one call of `decode` takes.
@@ -209,19 +214,24 @@ impl Context {
     /// `truncate` can remove those tokens.
     pub fn keeps_recent_states(&self) -> bool {
         // SAFETY: the context is alive.
-        unsafe { sys::llama_n_rs_seq(self.raw) > 0 }
+        api().llama_n_rs_seq.is_some_and(|n_rs_seq| unsafe { n_rs_seq(self.raw) } > 0)
     }
 
     /// The number of splits in the graph that llama.cpp planned last. A split is a run of nodes on
     /// one device. In a new context, the last graph is that of a prompt.
-    pub fn graph_parts(&self) -> usize {
+    pub fn graph_parts(&self) -> Option<usize> {
+        let count_splits = api().registry.as_ref()?.ggml_backend_sched_get_n_splits;
         // SAFETY: the context is alive.
-        unsafe { sys::ggml_backend_sched_get_n_splits(dyno_scheduler(self.raw)) as usize }
+        Some(unsafe { count_splits(api().scheduler_of?(self.raw)) } as usize)
+    }
+
+    pub fn uses_flash_attention(&self) -> bool {
+        read_back::uses_flash_attention(self.creation_log())
     }
 
     pub fn threads(&self) -> u32 {
         // SAFETY: the context is alive.
-        unsafe { sys::llama_n_threads(self.raw) as u32 }
+        unsafe { (api().llama_n_threads)(self.raw) as u32 }
     }
 
     pub fn sequences(&self) -> u32 {
@@ -231,8 +241,12 @@ impl Context {
     /// The cache, which llama.cpp calls memory. It is null for an encoder or a diffusion model.
     /// The `llama_memory_*` functions accept null.
     fn memory(&self) -> sys::llama_memory_t {
-        // SAFETY: the context is alive.
-        unsafe { sys::llama_get_memory(self.raw) }
+        match api().llama_get_memory {
+            // SAFETY: the context is alive.
+            Some(get_memory) => unsafe { get_memory(self.raw) },
+            // ik_llama.cpp's functions for the cache take the context itself.
+            None => self.raw.cast(),
+        }
     }
 
     pub fn has_cache(&self) -> bool {
@@ -247,7 +261,10 @@ impl Context {
     /// Takes as many entries as one batch holds, decodes them, and returns their number.
     /// A GPU may still be computing when this returns; `synchronize` waits for it.
     pub fn decode(&mut self, entries: &mut impl Iterator<Item = Entry>) -> Result<usize> {
-        self.pool.as_ref().expect("a dry run has no weights").apply_cpu_mask()?;
+        assert!(self.model.allocation().has_weights(), "a dry run cannot compute");
+        if let Some(pool) = &self.pool {
+            pool.apply_cpu_mask()?;
+        }
         let mut count = 0;
         for mut entry in entries.take(self.batch.capacity()) {
             self.model.check_context(entry.position + Tokens(1))?;
@@ -258,9 +275,8 @@ impl Context {
         if count == 0 {
             return Ok(0);
         }
-        let raw_batch = self.batch.as_raw(count);
-        // SAFETY: each array holds `count` entries, and `count` is at most `n_batch`.
-        let (status, log) = log::capture(|| unsafe { sys::llama_decode(self.raw, raw_batch) });
+        self.is_cleared = false;
+        let (status, log) = log::capture(|| self.batch.compute(count));
         match status {
             0 => {}
             1 => return Err(Error::Engine("the cache is full".into())),
@@ -270,7 +286,7 @@ impl Context {
             // The heads' cache may still hold drafted or rejected tokens at these positions.
             heads.context.truncate(0, self.batch.first_position())?;
             // SAFETY: this is the batch that was just decoded, and its arrays are unchanged.
-            unsafe { heads.drafter.follow(&raw_batch) }?;
+            unsafe { heads.drafter.follow(&self.batch.as_raw(count)) }?;
         }
         Ok(count)
     }
@@ -304,7 +320,7 @@ impl Context {
     /// the one before, and so on.
     pub fn logits_from_end(&mut self, back: usize) -> Option<&[f32]> {
         // SAFETY: the context is alive, and llama.cpp returns null for an index out of range.
-        let logits = unsafe { sys::llama_get_logits_ith(self.raw, -(back as i32)) };
+        let logits = unsafe { (api().llama_get_logits_ith)(self.raw, -(back as i32)) };
         if logits.is_null() {
             return None;
         }
@@ -316,7 +332,7 @@ impl Context {
     /// Waits until all devices have finished computing.
     pub fn synchronize(&mut self) {
         // SAFETY: the context is alive.
-        unsafe { sys::llama_synchronize(self.raw) }
+        unsafe { (api().llama_synchronize)(self.raw) }
     }
 
     /// Returns the last token's logits, or its embedding if the model computes no logits.
@@ -325,6 +341,9 @@ impl Context {
     /// embedding is read from the graph's own output tensor.
     pub fn last_output(&mut self) -> Option<&[f32]> {
         self.synchronize();
+        if !api().is_bundled() {
+            return self.last_output_of_other_build();
+        }
         // SAFETY: the last graph's tensors stay valid until the next decode. The output has a row
         // of `ne[0]` floats for each token, and only the last row is read.
         unsafe {
@@ -344,18 +363,32 @@ impl Context {
         Some(&self.embedding)
     }
 
+    /// Another build's graph is out of reach, so an embedding can be read only with `-embd 1`.
+    fn last_output_of_other_build(&mut self) -> Option<&[f32]> {
+        if self.logits_from_end(1).is_some() {
+            return self.logits_from_end(1);
+        }
+        // SAFETY: the context is alive, and the result is null or points to at least one float.
+        unsafe { api().llama_get_embeddings_ith?(self.raw, -1).as_ref().map(std::slice::from_ref) }
+    }
+
     /// Returns the length of a sequence, which is the highest position in its cache plus one.
     pub fn cached(&self, sequence: u32) -> Tokens {
         let id = self.checked_id(sequence);
         // SAFETY: the context is alive, and the id is checked.
-        let last_position = unsafe { sys::llama_memory_seq_pos_max(self.memory(), id) };
+        let last_position = unsafe { (api().llama_memory_seq_pos_max)(self.memory(), id) };
+        // For an empty sequence, ik_llama.cpp gives 0 in place of -1.
+        if last_position == 0 && self.is_cleared {
+            return Tokens::ZERO;
+        }
         Tokens((last_position + 1) as u32)
     }
 
     /// Forgets every token, without spending the time to zero the buffers.
     pub fn clear(&mut self) {
+        self.is_cleared = true;
         // SAFETY: the context is alive, and the function accepts a null cache.
-        unsafe { sys::llama_memory_clear(self.memory(), false) }
+        unsafe { (api().llama_memory_clear)(self.memory(), false) }
     }
 
     /// Removes all but the first `length` tokens of a sequence from the cache.
@@ -364,22 +397,35 @@ impl Context {
         let id = self.checked_id(sequence);
         // SAFETY: the context is alive, and the id is checked.
         let is_removed =
-            unsafe { sys::llama_memory_seq_rm(self.memory(), id, length.0 as i32, TO_THE_END) };
+            unsafe { (api().llama_memory_seq_rm)(self.memory(), id, length.0 as i32, TO_THE_END) };
         if !is_removed {
             return Err(Error::Engine(format!("the cache cannot be cut back to {length} tokens")));
         }
         Ok(())
     }
 
+    /// Whether `save` can leave out what later tokens do not overwrite. Older builds lack the flag
+    /// for that, or ignore it for some kinds of cache.
+    pub fn can_save_less_than_whole(&mut self, sequence: u32) -> bool {
+        let id = self.checked_id(sequence);
+        let Some(get_size) = api().llama_state_seq_get_size_ext else { return false };
+        // SAFETY: the context is alive, and the id is checked.
+        let size_of = |part: StatePart| unsafe { get_size(self.raw, id, part.flags()) };
+        size_of(StatePart::Overwritten) < size_of(StatePart::Whole)
+    }
+
     /// Copies a sequence's cache into bytes that `restore` takes.
     pub fn save(&mut self, sequence: u32, part: StatePart) -> Result<Vec<u8>> {
         let id = self.checked_id(sequence);
+        let api = api();
+        let get_size = api.llama_state_seq_get_size_ext.unwrap_or(api.llama_state_seq_get_size);
+        let get_data = api.llama_state_seq_get_data_ext.unwrap_or(api.llama_state_seq_get_data);
         let mut state = Vec::new();
         // SAFETY: the id is checked, and llama.cpp writes at most `size` bytes.
         let (written, log) = log::capture(|| unsafe {
-            let size = sys::llama_state_seq_get_size_ext(self.raw, id, part.flags());
+            let size = get_size(self.raw, id, part.flags());
             state = vec![0; size];
-            sys::llama_state_seq_get_data_ext(self.raw, state.as_mut_ptr(), size, id, part.flags())
+            get_data(self.raw, state.as_mut_ptr(), size, id, part.flags())
         });
         if written == 0 || written != state.len() {
             return Err(Error::Engine(log.reason()));
@@ -390,10 +436,11 @@ impl Context {
     pub fn restore(&mut self, sequence: u32, part: StatePart, state: &[u8]) -> Result<()> {
         let id = self.checked_id(sequence);
         let size = state.len();
+        self.is_cleared = false;
+        let set_data = api().llama_state_seq_set_data_ext.unwrap_or(api().llama_state_seq_set_data);
         // SAFETY: the id is checked, and llama.cpp reads at most `size` bytes.
-        let (read, log) = log::capture(|| unsafe {
-            sys::llama_state_seq_set_data_ext(self.raw, state.as_ptr(), size, id, part.flags())
-        });
+        let (read, log) =
+            log::capture(|| unsafe { set_data(self.raw, state.as_ptr(), size, id, part.flags()) });
         if read != size {
             return Err(Error::Engine(log.reason()));
         }
@@ -409,6 +456,6 @@ impl Drop for Context {
             hooks.context.set(None);
         }
         // SAFETY: nothing else holds the pointer. The pool is a field, and so is dropped after this.
-        unsafe { sys::llama_free(self.raw) };
+        unsafe { (api().llama_free)(self.raw) };
     }
 }

@@ -40,6 +40,13 @@ impl Header {
         // SAFETY: the name outlives the call.
         let (raw, log) =
             log::capture(|| unsafe { sys::gguf_init_from_file(name.as_ptr(), params) });
+        if raw.is_null() && log.text.contains("invalid ggml type") {
+            let problem = format!(
+                "it has a type of tensor that llm-dyno does not know, as ik_llama.cpp's own quants do, or it is damaged ({})",
+                log.reason()
+            );
+            return Err(Error::bad_file(path, problem));
+        }
         if raw.is_null() {
             let problem = format!("the GGUF header is truncated or damaged ({})", log.reason());
             return Err(Error::bad_file(path, problem));

@@ -9,18 +9,10 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::time::Instant;
 
+use super::api::api;
 use super::node::{GraphTensor, NodeIndices};
 pub use super::node::{Node, Operand};
 use super::sys;
-
-// This is defined in shim.cpp.
-unsafe extern "C" {
-    fn dyno_set_eval_callback(
-        context: *const sys::llama_context,
-        callback: sys::ggml_backend_sched_eval_callback,
-        user: *mut c_void,
-    );
-}
 
 /// What the hooks record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,8 +81,13 @@ impl GraphHooks {
         let user_data = std::ptr::from_ref(self).cast_mut().cast();
         // SAFETY: the context is alive, and keeps these hooks alive.
         unsafe {
-            dyno_set_eval_callback(context, eval_callback, user_data);
-            sys::llama_set_abort_callback(context, abort_callback, user_data);
+            // llama.h can set the eval callback only when the context is created, and even one that
+            // does nothing changes how a GPU runs a graph. So it is set on the scheduler, if possible.
+            if let (Some(graph), Some(scheduler_of)) = (&api().graph, api().scheduler_of) {
+                let scheduler = scheduler_of(context);
+                (graph.ggml_backend_sched_set_eval_callback)(scheduler, eval_callback, user_data);
+            }
+            (api().llama_set_abort_callback)(context, abort_callback, user_data);
         }
     }
 }

@@ -46,16 +46,29 @@ fn without_function_name(line: &str) -> &str {
     }
 }
 
+/// Finds the first line such as `llama_context: NAME    = VALUE`, and returns its value.
+pub(super) fn value_of<'a>(name: &str, log: &'a str) -> Option<&'a str> {
+    log.lines().find_map(|line| {
+        let (logged_name, value) = without_function_name(line).split_once('=')?;
+        (logged_name.trim() == name).then_some(value.trim())
+    })
+}
+
 /// Sets whether the log is also copied to stderr.
 pub fn set_verbose(verbose: bool) {
     VERBOSE.store(verbose, Ordering::Relaxed);
 }
 
-/// Sends llama.cpp's log to `receive`. By default it goes to stderr.
+/// Sends the bundled llama.cpp's log to `receive`. By default it goes to stderr.
 pub(super) fn install() {
     static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| install_in(sys::llama_log_set));
+}
+
+/// Does the same for the build whose `llama_log_set` this is.
+pub(super) fn install_in(log_set: unsafe extern "C" fn(sys::ggml_log_callback, *mut c_void)) {
     // SAFETY: `receive` lives as long as the program and uses no user data.
-    INSTALL.call_once(|| unsafe { sys::llama_log_set(Some(receive), std::ptr::null_mut()) });
+    unsafe { log_set(Some(receive), std::ptr::null_mut()) };
 }
 
 /// Runs `call`, and returns its result with what llama.cpp logged meanwhile. This allocates only if

@@ -116,8 +116,9 @@ unsafe fn buffer_type_for_weights(
 
 impl GgmlMatmuls {
     pub fn new(setup: &MatmulSetup) -> Result<Self> {
+        assert!(backend::is_bundled(), "single matmuls run only on the bundled ggml");
         let &MatmulSetup { matrix, groups, copies_per_group, .. } = setup;
-        let device = backend::device_named("CPU")?;
+        let device = backend::device_named("CPU")?.raw;
         let columns = matrix.shape[0] as i64;
         let rows = matrix.shape[1] as i64;
         let copies = groups * copies_per_group;
@@ -167,9 +168,8 @@ impl GgmlMatmuls {
                 upload((*matmul).src[0], setup.weights);
             }
 
-            let backend = sys::ggml_backend_cpu_init();
             // This aligns the back end's scratch buffer as it is aligned when a model runs.
-            scratch::fix(backend);
+            let backend = scratch::new_cpu_backend(device, std::ptr::null());
             sys::ggml_backend_cpu_set_n_threads(backend, setup.threads as i32);
             Ok(Self { backend, _weights: weights, _activations: activations, graphs, output })
         }

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod allocations;
+pub mod api;
 pub mod backend;
 mod batch;
 pub mod buffers;
@@ -12,6 +13,7 @@ mod context_params;
 #[cfg(any(feature = "cupti", test))]
 pub mod cupti;
 pub mod gguf;
+pub mod grammar;
 pub mod graph;
 pub mod limits;
 pub mod log;
@@ -24,6 +26,7 @@ pub mod peak;
 mod placement;
 mod quant;
 pub mod quantizer;
+mod read_back;
 pub mod rope_tables;
 pub mod rpc;
 pub mod scratch;

@@ -1,25 +1,20 @@
 //! A model loaded by llama.cpp.
 
 use std::collections::BTreeMap;
-use std::ffi::c_char;
 use std::path::PathBuf;
 
-use llama_cpp_2::model::LlamaModel;
-
+use super::api::api;
 use super::c_strings::{c_path, from_c_string};
-use super::model_params::ModelParams;
+use super::model_params::{ModelParams, set_load_mode};
 pub use super::placement::fit;
 use super::{log, sys};
 use crate::error::{Error, Result};
-use crate::record::{LoadMode, LoadSettings, Unapplied};
+use crate::record::{CPU, LoadMode, LoadSettings, Unapplied};
 use crate::units::Tokens;
 
-// This is defined in shim.cpp.
-unsafe extern "C" {
-    fn dyno_model_tensor(
-        model: *const sys::llama_model,
-        name: *const c_char,
-    ) -> *const sys::ggml_tensor;
+/// Whether this process's build can do [`Allocation::DryRun`] and [`Allocation::SizesOnly`].
+pub fn has_dry_runs() -> bool {
+    api().has_dry_runs()
 }
 
 /// How much of a model is loaded.
@@ -62,8 +57,7 @@ pub struct Traits {
 
 pub struct Model {
     raw: *mut sys::llama_model,
-    /// llama-cpp-2's safe wrapper around `raw`. It frees the model when it is dropped.
-    wrapper: LlamaModel,
+    load_log: String,
     allocation: Allocation,
     layers_by_device: BTreeMap<String, u32>,
     /// The number of learned position embeddings, in a model such as GPT-2 that has them.
@@ -75,7 +69,7 @@ pub struct Model {
 
 impl Model {
     pub fn load(shards: &[PathBuf], load: &LoadSettings, allocation: Allocation) -> Result<Self> {
-        Self::with_params(shards, ModelParams::new(load)?, allocation)
+        Self::with_params(shards, ModelParams::new(load)?, load.load_mode, allocation)
     }
 
     /// Loads a model as [`Allocation::SizesOnly`].
@@ -86,45 +80,58 @@ impl Model {
         vocabulary_size: u32,
     ) -> Result<Self> {
         let mut params = ModelParams::new(load)?;
-        params.skip_tokenizer(architecture, vocabulary_size);
-        Self::with_params(shards, params, Allocation::SizesOnly)
+        params.skip_tokenizer(architecture, vocabulary_size)?;
+        Self::with_params(shards, params, load.load_mode, Allocation::SizesOnly)
     }
 
     fn with_params(
         shards: &[PathBuf],
-        mut params: ModelParams,
+        mut kept: ModelParams,
+        mut load_mode: LoadMode,
         allocation: Allocation,
     ) -> Result<Self> {
-        if matches!(allocation, Allocation::DryRun | Allocation::SizesOnly) {
-            params.raw.no_alloc = true;
-            params.raw.load_mode = sys::LLAMA_LOAD_MODE_NONE;
+        let api = api();
+        let params = &mut kept.params;
+        match allocation {
+            Allocation::Real => {}
+            Allocation::DryRun | Allocation::SizesOnly => {
+                params.set("dry run", "no_alloc", true)?;
+                load_mode = LoadMode::None;
+                set_load_mode(params, load_mode)?;
+            }
+            Allocation::WithHeads => params.set("--speculate mtp", "load_mtp", true)?,
+            Allocation::VocabularyOnly => params.set("tokenizer", "vocab_only", true)?,
         }
-        params.raw.load_mtp = allocation == Allocation::WithHeads;
-        params.raw.vocab_only = allocation == Allocation::VocabularyOnly;
 
         let paths = shards.iter().map(|shard| c_path(shard)).collect::<Result<Vec<_>>>()?;
         let mut pointers: Vec<_> = paths.iter().map(|path| path.as_ptr()).collect();
-        // SAFETY: the paths outlive the call, and `params` is kept with the model.
+        // SAFETY: the paths outlive the call, and the parameters are kept with the model.
         let (raw, log) = log::capture(|| unsafe {
-            sys::llama_model_load_from_splits(pointers.as_mut_ptr(), pointers.len(), params.raw)
+            match api.llama_model_load_from_splits {
+                Some(load) => load(pointers.as_mut_ptr(), pointers.len(), params.raw),
+                // This function finds the later shards by their names.
+                None => (api.llama_model_load_from_file)(pointers[0], params.raw),
+            }
         });
         if raw.is_null() {
             return Err(Error::Engine(log.reason()));
         }
-        // SAFETY: in the pinned version, `LlamaModel` is only an owning, non-null pointer.
-        let wrapper = unsafe { std::mem::transmute::<*mut sys::llama_model, LlamaModel>(raw) };
         // SAFETY: the model is alive, and owns the tensor.
-        let position_table =
-            unsafe { dyno_model_tensor(raw, c"position_embd.weight".as_ptr()).as_ref() };
+        let (position_table, layers) = unsafe {
+            let find = |tensor_of: unsafe extern "C" fn(_, _) -> *const sys::ggml_tensor| {
+                tensor_of(raw.cast_const(), c"position_embd.weight".as_ptr()).as_ref()
+            };
+            (api.tensor_of.and_then(find), (api.llama_model_n_layer)(raw) as u32)
+        };
         Ok(Self {
             raw,
-            wrapper,
             allocation,
-            layers_by_device: count_layers_by_device(&log.text),
+            layers_by_device: count_layers_by_device(&log.text, layers),
             // `ne[1]` is a tensor's number of rows.
             learned_positions: position_table.map(|table| Tokens(table.ne[1] as u32)),
-            fallback: find_fallback(params.raw.load_mode, &log.text),
-            _params: params,
+            fallback: find_fallback(load_mode, &log.text),
+            load_log: log.text,
+            _params: kept,
         })
     }
 
@@ -149,8 +156,14 @@ impl Model {
         self.raw
     }
 
-    pub(super) fn wrapper(&self) -> &LlamaModel {
-        &self.wrapper
+    pub(super) fn raw_vocabulary(&self) -> *const sys::llama_vocab {
+        // SAFETY: the model is alive, and owns the vocabulary.
+        unsafe { (api().llama_model_get_vocab)(self.raw) }
+    }
+
+    /// What llama.cpp logged while it loaded this model.
+    pub(super) fn load_log(&self) -> &str {
+        &self.load_log
     }
 
     pub fn allocation(&self) -> Allocation {
@@ -167,28 +180,32 @@ impl Model {
         let mut buffer = [0; 128];
         // SAFETY: llama.cpp writes at most `buffer.len()` bytes, and ends them with a NUL.
         unsafe {
-            sys::llama_model_desc(self.raw, buffer.as_mut_ptr(), buffer.len());
+            (api().llama_model_desc)(self.raw, buffer.as_mut_ptr(), buffer.len());
             from_c_string(buffer.as_ptr())
         }
     }
 
     pub fn vocabulary_size(&self) -> u32 {
-        self.wrapper.vocab().n_tokens() as u32
+        // SAFETY: the vocabulary is alive.
+        unsafe { (api().llama_vocab_n_tokens)(self.raw_vocabulary()) as u32 }
     }
 
     /// The BOS token, if the model wants every sequence to start with one.
     pub fn first_token(&self) -> Option<u32> {
-        let vocabulary = self.wrapper.vocab();
-        if !vocabulary.should_add_bos() {
-            return None;
+        let vocabulary = self.raw_vocabulary();
+        // SAFETY: the vocabulary is alive.
+        unsafe {
+            if !(api().llama_vocab_get_add_bos)(vocabulary) {
+                return None;
+            }
+            // llama.cpp gives -1 for a token that the model does not have.
+            u32::try_from((api().llama_vocab_bos)(vocabulary)).ok()
         }
-        // llama.cpp gives -1 for a token that the model does not have.
-        u32::try_from(vocabulary.bos().0).ok()
     }
 
     pub(super) fn has_tokenizer(&self) -> bool {
         // SAFETY: the model is alive.
-        let kind = unsafe { sys::llama_vocab_type(sys::llama_model_get_vocab(self.raw)) };
+        let kind = unsafe { (api().llama_vocab_type)(self.raw_vocabulary()) };
         kind != sys::LLAMA_VOCAB_TYPE_NONE
     }
 
@@ -199,34 +216,77 @@ impl Model {
                 "this model has no tokenizer; use --input random".into(),
             ));
         }
-        let add_special = false;
-        let parse_special = true;
-        let tokens = self.wrapper.vocab().tokenize(text.as_bytes(), add_special, parse_special);
-        Ok(tokens.into_iter().map(|token| token.0 as u32).collect())
+        Ok(self.run_tokenizer(text, true))
     }
 
-    pub fn traits(&self) -> Traits {
-        // SAFETY: the model is alive.
-        unsafe {
-            let has_decoder = sys::llama_model_has_decoder(self.raw);
-            Traits {
-                recurrent: sys::llama_model_is_recurrent(self.raw)
-                    || sys::llama_model_is_hybrid(self.raw),
-                windowed: sys::llama_model_n_swa(self.raw) > 0,
-                spatial_positions: matches!(
-                    sys::llama_model_rope_type(self.raw),
-                    sys::LLAMA_ROPE_TYPE_MROPE | sys::LLAMA_ROPE_TYPE_IMROPE
-                ),
-                encoder_only: !has_decoder,
-                encoder_decoder: sys::llama_model_has_encoder(self.raw) && has_decoder,
-                has_heads: sys::llama_model_n_layer_nextn(self.raw) > 0,
+    /// The model must have a tokenizer. With `parse_special`, text can stand for special tokens.
+    pub(super) fn run_tokenizer(&self, text: &str, parse_special: bool) -> Vec<u32> {
+        let add_special = false;
+        let mut tokens = vec![0u32; text.len() + 2];
+        loop {
+            // SAFETY: llama.cpp reads the text's bytes, and writes at most `tokens.len()` tokens.
+            let count = unsafe {
+                (api().llama_tokenize)(
+                    self.raw_vocabulary(),
+                    text.as_ptr().cast(),
+                    text.len() as i32,
+                    tokens.as_mut_ptr().cast(),
+                    tokens.len() as i32,
+                    add_special,
+                    parse_special,
+                )
+            };
+            // A negative count is the room that the tokens need.
+            tokens.resize(count.unsigned_abs() as usize, 0);
+            if count >= 0 {
+                return tokens;
             }
         }
     }
+
+    pub fn traits(&self) -> Traits {
+        let api = api();
+        // SAFETY: the model is alive.
+        unsafe {
+            let has_decoder = (api.llama_model_has_decoder)(self.raw);
+            let is_hybrid = match api.llama_model_is_hybrid {
+                Some(is_hybrid) => is_hybrid(self.raw),
+                // Older builds have hybrid models but not the function. They log the state's size.
+                None => self.logs_above_zero("ssm_d_state"),
+            };
+            Traits {
+                recurrent: (api.llama_model_is_recurrent)(self.raw) || is_hybrid,
+                windowed: match api.llama_model_n_swa {
+                    Some(window) => window(self.raw) > 0,
+                    None => self.logs_above_zero("n_swa"),
+                },
+                spatial_positions: matches!(
+                    (api.llama_model_rope_type)(self.raw),
+                    sys::LLAMA_ROPE_TYPE_MROPE | sys::LLAMA_ROPE_TYPE_IMROPE
+                ),
+                encoder_only: !has_decoder,
+                encoder_decoder: (api.llama_model_has_encoder)(self.raw) && has_decoder,
+                has_heads: api.llama_model_n_layer_nextn.is_some_and(|heads| heads(self.raw) > 0),
+            }
+        }
+    }
+
+    /// Whether the log has a line such as `print_info: NAME      = 16`, with a value other than 0.
+    fn logs_above_zero(&self, name: &str) -> bool {
+        log::value_of(name, &self.load_log).is_some_and(|value| value != "0")
+    }
 }
 
-/// Counts the log's lines such as "layer 3 assigned to device CUDA0, is_swa = 0".
-fn count_layers_by_device(log: &str) -> BTreeMap<String, u32> {
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: nothing else holds the pointer, since each context keeps its model alive.
+        unsafe { (api().llama_model_free)(self.raw) }
+    }
+}
+
+/// Counts the log's lines such as "layer 3 assigned to device CUDA0, is_swa = 0". `model_layers` is
+/// the number of layers without the output head.
+fn count_layers_by_device(log: &str, model_layers: u32) -> BTreeMap<String, u32> {
     let mut layers = BTreeMap::new();
     for line in log.lines() {
         if let Some((_, rest)) = line.split_once(" assigned to device ") {
@@ -234,21 +294,36 @@ fn count_layers_by_device(log: &str) -> BTreeMap<String, u32> {
             *layers.entry(device.to_owned()).or_default() += 1;
         }
     }
+    if !layers.is_empty() {
+        return layers;
+    }
+    // ik_llama.cpp only logs "offloaded 20/31 layers to GPU", so all count for the first GPU.
+    let first_gpu = regex::regex!(r"tensors: +([A-Za-z]+0) buffer size").captures(log);
+    let offloaded = regex::regex!(r"offloaded ([0-9]+)/").captures(log);
+    let mut on_cpu = model_layers + 1;
+    if let (Some(gpu), Some(offloaded)) = (first_gpu, offloaded) {
+        let count = offloaded[1].parse().unwrap_or(0).min(on_cpu);
+        layers.insert(gpu[1].to_owned(), count);
+        on_cpu -= count;
+    }
+    if on_cpu > 0 {
+        layers.insert(CPU.to_owned(), on_cpu);
+    }
     layers
 }
 
 /// When llama.cpp cannot lock the weights or read them with direct I/O, it logs that and goes on.
 /// Returns the load mode that it then used, and the reason.
-fn find_fallback(asked: sys::llama_load_mode, log: &str) -> Option<(LoadMode, Unapplied)> {
+fn find_fallback(asked: LoadMode, log: &str) -> Option<(LoadMode, Unapplied)> {
     const NO_LOCK: &str = "the system refused to lock the weights in memory; see `ulimit -l`";
     const NO_DIRECT_IO: &str = "the model's file cannot be read with direct I/O";
 
     let lock_failed = log.contains("failed to mlock") || log.contains("failed to VirtualLock");
     let direct_io_failed = log.contains("Falling back to buffered") || !cfg!(target_os = "linux");
     let (mode, reason) = match asked {
-        sys::LLAMA_LOAD_MODE_MLOCK if lock_failed => (LoadMode::None, NO_LOCK),
-        sys::LLAMA_LOAD_MODE_MMAP_MLOCK if lock_failed => (LoadMode::Mmap, NO_LOCK),
-        sys::LLAMA_LOAD_MODE_DIRECT_IO if direct_io_failed => (LoadMode::None, NO_DIRECT_IO),
+        LoadMode::Mlock if lock_failed => (LoadMode::None, NO_LOCK),
+        LoadMode::MmapMlock if lock_failed => (LoadMode::Mmap, NO_LOCK),
+        LoadMode::DirectIo if direct_io_failed => (LoadMode::None, NO_DIRECT_IO),
         _ => return None,
     };
     Some((mode, Unapplied::new("-lm", reason)))

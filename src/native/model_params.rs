@@ -3,10 +3,11 @@
 use std::ffi::{CString, c_char};
 use std::ptr;
 
+use super::api::{Params, api, lacks};
 use super::c_strings::c_string;
 use super::{backend, rpc, sys};
-use crate::error::Result;
-use crate::record::{LoadMode, LoadSettings, SplitMode, Switch};
+use crate::error::{Error, Result};
+use crate::record::{LoadMode, LoadSettings, Switch};
 
 /// Matches the tensors that `--n-cpu-moe` keeps on the CPU. It is llama.cpp's `LLM_FFN_EXPS_REGEX`.
 const EXPERT_TENSORS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
@@ -20,7 +21,7 @@ pub const END_OF_OVERRIDES: TensorOverride =
 
 /// `llama_model_params`, together with the arrays that it points to, so that they stay alive.
 pub struct ModelParams {
-    pub raw: sys::llama_model_params,
+    pub params: Params,
     _devices: Vec<sys::ggml_backend_dev_t>,
     _tensor_split: Vec<f32>,
     _override_patterns: Vec<CString>,
@@ -31,7 +32,6 @@ pub struct ModelParams {
 impl ModelParams {
     /// Also initializes llama.cpp and connects to RPC servers, since their devices may be named.
     pub fn new(load: &LoadSettings) -> Result<Self> {
-        backend::init();
         if let Some(numa) = load.numa {
             backend::init_numa(numa);
         }
@@ -39,16 +39,16 @@ impl ModelParams {
 
         let mut devices = Vec::new();
         for name in load.devices.iter().flatten() {
-            devices.push(backend::device_named(name)?);
+            devices.push(backend::device_named(name)?.raw);
         }
         // A null pointer ends the list.
         devices.push(ptr::null_mut());
 
         // llama.cpp reads a share for every device that it could have.
         let mut tensor_split = load.tensor_split.clone();
-        if tensor_split.len() < llama_cpp_2::max_devices() {
-            tensor_split.resize(llama_cpp_2::max_devices(), 0.0);
-        }
+        // SAFETY: the function only returns a constant.
+        let max_devices = unsafe { (api().llama_max_devices)() };
+        tensor_split.resize(tensor_split.len().max(max_devices), 0.0);
 
         let mut rules = load.tensor_overrides.clone();
         for layer in 0..load.n_cpu_moe {
@@ -64,39 +64,20 @@ impl ModelParams {
         }
         tensor_overrides.push(END_OF_OVERRIDES);
 
-        let raw = sys::llama_model_params {
-            // Without a list, llama.cpp chooses the devices.
-            devices: if load.devices.is_some() { devices.as_mut_ptr() } else { ptr::null_mut() },
-            tensor_split: tensor_split.as_ptr(),
-            tensor_buft_overrides: tensor_overrides.as_ptr(),
-            n_gpu_layers: load.n_gpu_layers,
-            main_gpu: load.main_gpu as i32,
-            no_host: load.no_host,
-            use_extra_bufts: load.repack,
-            split_mode: match load.split_mode {
-                SplitMode::None => sys::LLAMA_SPLIT_MODE_NONE,
-                SplitMode::Layer => sys::LLAMA_SPLIT_MODE_LAYER,
-                SplitMode::Row => sys::LLAMA_SPLIT_MODE_ROW,
-                SplitMode::Tensor => sys::LLAMA_SPLIT_MODE_TENSOR,
-            },
-            load_mode: match load.load_mode {
-                LoadMode::Auto => sys::LLAMA_LOAD_MODE_AUTO,
-                LoadMode::None => sys::LLAMA_LOAD_MODE_NONE,
-                LoadMode::Mmap => sys::LLAMA_LOAD_MODE_MMAP,
-                LoadMode::Mlock => sys::LLAMA_LOAD_MODE_MLOCK,
-                LoadMode::MmapMlock => sys::LLAMA_LOAD_MODE_MMAP_MLOCK,
-                LoadMode::DirectIo => sys::LLAMA_LOAD_MODE_DIRECT_IO,
-            },
-            lazy_mode: match load.lazy_mode {
-                Switch::On => sys::LLAMA_LAZY_MODE_ON,
-                Switch::Off => sys::LLAMA_LAZY_MODE_OFF,
-                Switch::Auto => sys::LLAMA_LAZY_MODE_AUTO,
-            },
-            // SAFETY: the function only returns plain data.
-            ..unsafe { sys::llama_model_default_params() }
-        };
+        let mut params = api().model_params();
+        // Without a list, llama.cpp chooses the devices. A build with only a CPU needs no list, and
+        // ik_llama.cpp would take this one for text.
+        if load.devices.is_some() && (api().registry.is_some() || backend::has_gpu()) {
+            backend::registry("-dev")?;
+            params.set_pointer("-dev", "devices", devices.as_ptr())?;
+        }
+        params.set_pointer("-ts", "tensor_split", tensor_split.as_ptr())?;
+        params.set_pointer("-ot", "tensor_buft_overrides", tensor_overrides.as_ptr())?;
+        set_numbers(&mut params, load)?;
+        set_load_mode(&mut params, load.load_mode)?;
+        set_fields(&mut params, load)?;
         Ok(Self {
-            raw,
+            params,
             _devices: devices,
             _tensor_split: tensor_split,
             _override_patterns: override_patterns,
@@ -107,7 +88,7 @@ impl ModelParams {
 
     /// Overrides the GGUF's metadata to say that the model has no tokenizer, so that llama.cpp
     /// does not build one. llama.cpp then needs to be told the size of the vocabulary.
-    pub fn skip_tokenizer(&mut self, architecture: &str, vocabulary_size: u32) {
+    pub fn skip_tokenizer(&mut self, architecture: &str, vocabulary_size: u32) -> Result<()> {
         // SAFETY: all zeros is a valid entry. Its key is empty, which marks the end of the list.
         let empty: sys::llama_model_kv_override = unsafe { std::mem::zeroed() };
 
@@ -123,8 +104,83 @@ impl ModelParams {
         size.__bindgen_anon_1.val_i64 = vocabulary_size.into();
 
         self.metadata_overrides = vec![tokenizer, size, empty];
-        self.raw.kv_overrides = self.metadata_overrides.as_ptr();
+        self.params.set_pointer("dry run", "kv_overrides", self.metadata_overrides.as_ptr())
     }
+}
+
+fn set_numbers(params: &mut Params, load: &LoadSettings) -> Result<()> {
+    // In older builds a negative number means no layers, and the default is never negative.
+    const MORE_THAN_ALL_LAYERS: i32 = 999;
+    let understands_negative = params.get("n_gpu_layers").is_some_and(|default| default < 0);
+    if load.n_gpu_layers < 0 && !understands_negative {
+        params.set("-ngl", "n_gpu_layers", MORE_THAN_ALL_LAYERS)?;
+    } else {
+        params.set("-ngl", "n_gpu_layers", load.n_gpu_layers)?;
+    }
+    params.set("-mg", "main_gpu", load.main_gpu)?;
+    let split_mode = load.split_mode.to_string();
+    let constant = format!("LLAMA_SPLIT_MODE_{}", split_mode.to_uppercase());
+    params.set_constant(&format!("-sm {split_mode}"), "split_mode", &constant)?;
+    // A build that lacks one of these fields behaves as if it had the default.
+    if load.no_host {
+        params.set("--no-host", "no_host", true)?;
+    }
+    if !load.repack {
+        params.set("--repack 0", "use_extra_bufts", false)?;
+    }
+    match load.lazy_mode {
+        Switch::Auto => Ok(()),
+        Switch::On => params.set_constant("-lzm", "lazy_mode", "LLAMA_LAZY_MODE_ON"),
+        Switch::Off => params.set_constant("-lzm", "lazy_mode", "LLAMA_LAZY_MODE_OFF"),
+    }
+}
+
+/// Newer builds have one field for the mode, and older ones a switch for each part of it.
+pub fn set_load_mode(params: &mut Params, mode: LoadMode) -> Result<()> {
+    let constant = match mode {
+        LoadMode::Auto => return Ok(()),
+        LoadMode::None => "LLAMA_LOAD_MODE_NONE",
+        LoadMode::Mmap => "LLAMA_LOAD_MODE_MMAP",
+        LoadMode::Mlock => "LLAMA_LOAD_MODE_MLOCK",
+        LoadMode::MmapMlock => "LLAMA_LOAD_MODE_MMAP_MLOCK",
+        LoadMode::DirectIo => "LLAMA_LOAD_MODE_DIRECT_IO",
+    };
+    let flag = format!("-lm {mode}");
+    if params.has("load_mode") {
+        return params.set_constant(&flag, "load_mode", constant);
+    }
+    params.set(&flag, "use_mmap", matches!(mode, LoadMode::Mmap | LoadMode::MmapMlock))?;
+    params.set(&flag, "use_mlock", matches!(mode, LoadMode::Mlock | LoadMode::MmapMlock))?;
+    let is_direct = mode == LoadMode::DirectIo;
+    if !params.set_if_present("use_direct_io", is_direct) && is_direct {
+        return Err(lacks(&flag, "use_direct_io"));
+    }
+    Ok(())
+}
+
+/// The fields that llm-dyno sets itself. If `--set` changed one, rows would show a wrong setting.
+#[rustfmt::skip]
+const OWN_FIELDS: [&str; 26] = [
+    "n_gpu_layers", "split_mode", "main_gpu", "load_mode", "use_mmap", "use_mlock", "use_direct_io",
+    "lazy_mode", "no_host", "use_extra_bufts", "no_alloc", "dry_run", "vocab_only", "n_ctx", "n_batch",
+    "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch", "type_k", "type_v", "flash_attn",
+    "flash_attn_type", "embeddings", "offload_kqv", "op_offload",
+];
+
+/// Applies the values of `--set` that belong to the model, and refuses those that belong nowhere.
+fn set_fields(params: &mut Params, load: &LoadSettings) -> Result<()> {
+    for (field, value) in &load.fields {
+        if OWN_FIELDS.contains(&field.as_str()) {
+            return Err(Error::Unsupported(format!(
+                "--set {field}: llm-dyno sets that field itself, so use its flag (see --help)"
+            )));
+        }
+        if !params.has(field) && !api().context_params().has(field) {
+            return Err(lacks(&format!("--set {field}"), "that field"));
+        }
+        params.set_from_text(field, value)?;
+    }
+    Ok(())
 }
 
 /// Copies text into the `char[128]` of a metadata override. The last byte always stays NUL.

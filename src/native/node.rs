@@ -4,7 +4,9 @@
 //! stride along it in bytes. Axis 0 runs along a row.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::CStr;
 
+use super::api::{Graph, api};
 use super::c_strings::from_c_string;
 use super::tensor::{TensorInfo, TensorType};
 use super::{backend, sys};
@@ -45,6 +47,10 @@ pub struct Node {
     pub experts: Option<u64>,
 }
 
+fn functions() -> &'static Graph {
+    api().graph.as_ref().expect("only a build with these functions gets hooks")
+}
+
 /// A tensor in an allocated graph. Each of its pointers is null or valid.
 #[derive(Clone, Copy)]
 pub struct GraphTensor<'a> {
@@ -81,20 +87,21 @@ impl<'a> GraphTensor<'a> {
         (self.raw.flags & flag as i32) != 0
     }
 
+    /// Operations are told apart by name, because their numbers differ between versions of ggml.
+    fn op(self) -> &'static [u8] {
+        // SAFETY: ggml returns a static string.
+        unsafe { CStr::from_ptr((functions().ggml_op_name)(self.raw.op)) }.to_bytes()
+    }
+
     pub fn is_computed(self) -> bool {
-        let needs_no_kernel = matches!(
-            self.raw.op,
-            sys::GGML_OP_NONE
-                | sys::GGML_OP_RESHAPE
-                | sys::GGML_OP_TRANSPOSE
-                | sys::GGML_OP_VIEW
-                | sys::GGML_OP_PERMUTE
-        );
-        !needs_no_kernel && self.has_flag(sys::GGML_TENSOR_FLAG_COMPUTE)
+        let needs_no_kernel =
+            matches!(self.op(), b"NONE" | b"RESHAPE" | b"TRANSPOSE" | b"VIEW" | b"PERMUTE");
+        let marks_computed_nodes = functions().ggml_build_forward_select.is_some();
+        !needs_no_kernel && (!marks_computed_nodes || self.has_flag(sys::GGML_TENSOR_FLAG_COMPUTE))
     }
 
     pub fn is_expert_matmul(self) -> bool {
-        self.raw.op == sys::GGML_OP_MUL_MAT_ID
+        self.op() == b"MUL_MAT_ID"
     }
 
     /// Describes the node before it runs. `Node::experts` can be filled in only afterwards.
@@ -106,7 +113,7 @@ impl<'a> GraphTensor<'a> {
         let is_view = !self.raw.view_src.is_null();
         Node {
             // SAFETY: ggml returns a static string.
-            op: unsafe { from_c_string(sys::ggml_op_desc(self.raw)) },
+            op: unsafe { from_c_string((functions().ggml_op_desc)(self.raw)) },
             is_computed: self.is_computed(),
             starts_graph,
             is_private: !is_view && !self.has_flag(sys::GGML_TENSOR_FLAG_OUTPUT),
@@ -128,9 +135,10 @@ impl<'a> GraphTensor<'a> {
             tensor: TensorInfo {
                 name: name.to_owned(),
                 shape: self.raw.ne.iter().map(|&length| length as u64).collect(),
-                kind: TensorType::from_raw(self.raw.type_),
+                kind: TensorType::numbered(self.raw.type_ as usize)
+                    .expect("the bundled ggml knows the type of every tensor that is profiled"),
             },
-            is_leaf: owner.raw.op == sys::GGML_OP_NONE,
+            is_leaf: owner.op() == b"NONE",
             producer: earlier_nodes.get(&self.address()).copied(),
         }
     }
@@ -142,29 +150,34 @@ impl<'a> GraphTensor<'a> {
             return String::new();
         }
         // SAFETY: in an allocated graph, a buffer that is not null is valid.
-        backend::device_of(unsafe { sys::ggml_backend_buffer_get_type(buffer) })
+        backend::device_of(unsafe { (functions().ggml_backend_buffer_get_type)(buffer) })
     }
 
     /// Copies the tensor's data from its device. The copy keeps the tensor's strides.
     fn read_bytes(self) -> Vec<u8> {
         // SAFETY: exactly the tensor's own bytes are read, into a vector of that size.
         unsafe {
-            let mut bytes = vec![0; sys::ggml_nbytes(self.raw)];
-            sys::ggml_backend_tensor_get(self.raw, bytes.as_mut_ptr().cast(), 0, bytes.len());
+            let mut bytes = vec![0; (functions().ggml_nbytes)(self.raw)];
+            (functions().ggml_backend_tensor_get)(
+                self.raw,
+                bytes.as_mut_ptr().cast(),
+                0,
+                bytes.len(),
+            );
             bytes
         }
     }
 
     /// Computes `Node::attended` from the mask of a flash attention node.
     fn count_attended(self) -> Option<(u64, u64)> {
-        if self.raw.op != sys::GGML_OP_FLASH_ATTN_EXT {
+        if self.op() != b"FLASH_ATTN_EXT" {
             return None;
         }
         // The sources are the queries, the keys, the values and the mask.
         let queries = self.source(0)?;
         let mask = self.source(3)?;
         // Only a mask that is an input of the graph has its values before the graph runs.
-        let is_input = mask.raw.op == sys::GGML_OP_NONE;
+        let is_input = mask.op() == b"NONE";
         if !is_input || mask.raw.type_ != sys::GGML_TYPE_F16 {
             return None;
         }

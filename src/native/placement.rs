@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::ptr;
 
+use super::api::{api, lacks};
 use super::c_strings::{c_path, from_c_string};
 use super::context_params::context_params;
 use super::model_params::{END_OF_OVERRIDES, ModelParams};
@@ -16,6 +17,10 @@ const MIB: usize = 1 << 20;
 /// Returns load settings whose placement leaves `fit_target` MiB free on each device, with a
 /// context of `capacity` tokens for each sequence.
 pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<LoadSettings> {
+    // The function is in llama.cpp's `common` library, and takes the bundled version's structs.
+    if !api().is_bundled() {
+        return Err(lacks("-fitt or -fitc", "a C interface for fitting"));
+    }
     let load = &settings.load;
     // llama.cpp chooses only the settings that are at their defaults.
     let unplaced = LoadSettings {
@@ -30,7 +35,7 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
     let path = c_path(&shards[0])?;
     let mut margins = vec![load.fit_target as usize * MIB; llama_cpp_2::max_devices()];
 
-    // llama.cpp writes its choice into these two arrays, and into `model.raw.n_gpu_layers`.
+    // llama.cpp writes its choice into these two arrays, and into the model's `n_gpu_layers`.
     let mut tensor_split = vec![0.0; llama_cpp_2::max_devices()];
     // SAFETY: the function only returns a constant.
     let most_overrides = unsafe { sys::llama_max_tensor_buft_overrides() };
@@ -39,8 +44,8 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
     let (status, log) = log::capture(|| unsafe {
         sys::llama_rs_fit_params(
             path.as_ptr(),
-            &mut model.raw,
-            &mut context,
+            (&raw mut model.params.raw).cast(),
+            (&raw mut context.raw).cast(),
             tensor_split.as_mut_ptr(),
             overrides.as_mut_ptr(),
             margins.as_mut_ptr(),
@@ -61,6 +66,6 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
             tensor_overrides.push((from_c_string(entry.pattern), buffer_type));
         }
     }
-    let n_gpu_layers = model.raw.n_gpu_layers;
+    let n_gpu_layers = model.params.get("n_gpu_layers").expect("every build has it") as i32;
     Ok(LoadSettings { n_gpu_layers, tensor_split, tensor_overrides, ..unplaced })
 }

@@ -28,12 +28,12 @@ type StartServer = unsafe extern "C" fn(
 
 /// Looks up a function of the RPC back end by its name. llama-cpp-sys-2 has no bindings for them.
 fn find_function(name: &CStr) -> Result<*mut c_void> {
-    backend::init();
+    let registry = backend::registry("--rpc")?;
     // SAFETY: the name outlives the call.
-    let rpc = unsafe { sys::ggml_backend_reg_by_name(c"RPC".as_ptr()) };
+    let rpc = unsafe { (registry.ggml_backend_reg_by_name)(c"RPC".as_ptr()) };
     if !rpc.is_null() {
         // SAFETY: the back end exists, and the name outlives the call.
-        let address = unsafe { sys::ggml_backend_reg_get_proc_address(rpc, name.as_ptr()) };
+        let address = unsafe { (registry.ggml_backend_reg_get_proc_address)(rpc, name.as_ptr()) };
         if !address.is_null() {
             return Ok(address);
         }
@@ -77,7 +77,7 @@ fn add_server(endpoint: &str) -> Result<()> {
         if server.is_null() {
             return Err(cannot_connect("it offers no device, or speaks another version"));
         }
-        sys::ggml_backend_register(server);
+        (backend::registry("--rpc")?.ggml_backend_register)(server);
     }
     Ok(())
 }
@@ -98,13 +98,14 @@ fn try_connecting(endpoint: &str) -> io::Result<()> {
 pub fn serve(address: SocketAddrV4, device_names: &[String], threads: u32) -> Result<Infallible> {
     let mut devices = Vec::new();
     for name in device_names {
-        devices.push(backend::device_named(name)?);
+        devices.push(backend::device_named(name)?.raw);
     }
     if devices.is_empty() {
-        devices.extend(backend::handles().filter(|&device| backend::is_gpu(device)));
+        let gpus = backend::handles().into_iter().filter(|device| device.is_gpu());
+        devices.extend(gpus.map(|device| device.raw));
     }
     if devices.is_empty() {
-        devices.push(backend::device_named(CPU)?);
+        devices.push(backend::device_named(CPU)?.raw);
     }
     // llama.cpp would not say why it cannot listen, so the port is tried here and released again.
     TcpListener::bind(address)

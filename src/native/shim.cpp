@@ -4,6 +4,7 @@
 // here for the exact version that Cargo.toml pins. The linker finds the definitions in llama.cpp.
 #include <exception>
 #include <map>
+#include <new>
 
 #include "llama.h"
 
@@ -55,18 +56,36 @@ extern "C" const ggml_tensor * dyno_output_without_logits(llama_context * contex
     return graph->embd_pooled ? graph->embd_pooled : graph->embd;
 }
 
-// Sets or removes the eval callback of an existing context. llama.h can set it only when the context
-// is created, and even a callback that does nothing changes how a GPU runs a graph.
-extern "C" void dyno_set_eval_callback(const llama_context * context, ggml_backend_sched_eval_callback callback, void * user) {
-    ggml_backend_sched_set_eval_callback(context->get_sched(), callback, user);
+// llama_context::memory_breakdown of another build is called through the same type of pointer.
+using memory_breakdown = decltype(&llama_get_memory_breakdown);
+
+extern "C" memory_breakdown dyno_bundled_memory_breakdown() {
+    return llama_get_memory_breakdown;
 }
 
 // Calls `each` for every type of buffer, with the bytes of weights, of cache and of compute buffers.
 extern "C" void dyno_memory_breakdown(
-        const llama_context * context,
+        memory_breakdown breakdown, const llama_context * context,
         void (*each)(void *, ggml_backend_buffer_type_t, size_t, size_t, size_t), void * user) {
-    for (const auto & [buffer_type, bytes] : llama_get_memory_breakdown(context)) {
+    for (const auto & [buffer_type, bytes] : breakdown(context)) {
         each(user, buffer_type, bytes.model, bytes.context, bytes.compute);
+    }
+}
+
+// Has a llama_*_default_params function write straight into `destination`, so that the bytes which
+// it does not write stay as they were. The destructor rules out a temporary copy.
+struct raw_params { char bytes[1024]; ~raw_params() {} };
+extern "C" void dyno_write_params(raw_params (*function)(), raw_params * destination) {
+    new (destination) raw_params(function());
+}
+
+// Returns false if a sampler throws, since an exception must not unwind into Rust.
+extern "C" bool dyno_try_accept(void (*accept)(llama_sampler *, llama_token), llama_sampler * sampler, llama_token token) {
+    try {
+        accept(sampler, token);
+        return true;
+    } catch (const std::exception &) {
+        return false;
     }
 }
 

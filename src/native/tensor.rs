@@ -26,7 +26,6 @@ impl TensorType {
     }
 
     /// Returns the type that has this number in ggml's `enum ggml_type`.
-    #[cfg(any(feature = "cupti", test))]
     pub(super) fn numbered(number: usize) -> Option<Self> {
         let raw = sys::ggml_type::try_from(number).ok()?;
         if raw < sys::GGML_TYPE_COUNT { Some(Self(raw)) } else { None }

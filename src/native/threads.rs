@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use super::api::{Pools, api, lacks};
 use super::{backend, sys, system};
 use crate::error::{Error, Result};
 use crate::record::{Scheduling, Settings, Unapplied};
@@ -59,6 +60,10 @@ pub fn check(settings: &Settings) -> Result<()> {
         return Err(Error::Unsupported(format!(
             "llama.cpp handles at most {MAX_THREADS} threads and CPUs"
         )));
+    }
+    let usual = Scheduling { priority: settings.scheduling.priority, ..Scheduling::default() };
+    if api().pools.is_none() && settings.scheduling != usual {
+        return Err(lacks("-C, --cpu-strict or --poll", "thread pools"));
     }
     if cpus.is_empty() {
         return Ok(());
@@ -125,13 +130,14 @@ pub fn unapplied(settings: &Settings) -> Vec<Unapplied> {
         add("--numa", "llama.cpp found only one NUMA node");
     }
     if backend::uses_numa() && !scheduling.cpus.is_empty() {
-        add("-C", "--numa moves the threads after the mask has");
+        add("-C", "--numa moves the threads to other CPUs again");
     }
     found
 }
 
 /// The threads of one context.
 pub(super) struct ThreadPool {
+    functions: &'static Pools,
     raw: *mut sys::ggml_threadpool,
     threads: u32,
     /// The CPUs for the calling thread, which ggml uses as the pool's first thread. The list is
@@ -140,35 +146,44 @@ pub(super) struct ThreadPool {
 }
 
 impl ThreadPool {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    /// Returns `None` for a build without thread pools.
+    pub fn new(settings: &Settings) -> Result<Option<Self>> {
         check(settings)?;
+        let Some(functions) = &api().pools else { return Ok(None) };
         let scheduling = &settings.scheduling;
         let first_thread_cpus = match scheduling.cpus.iter().min() {
             // With `--cpu-strict`, each thread gets one CPU of the mask, starting from the lowest.
             Some(&lowest) if scheduling.cpu_strict => vec![lowest],
             _ => scheduling.cpus.clone(),
         };
-        let mut pool =
-            Self { raw: std::ptr::null_mut(), threads: settings.n_threads, first_thread_cpus };
+        let mut pool = Self {
+            functions,
+            raw: std::ptr::null_mut(),
+            threads: settings.n_threads,
+            first_thread_cpus,
+        };
         // Creating the pool may already pin this thread, so its earlier CPUs are noted first.
         pool.apply_cpu_mask()?;
 
         // SAFETY: the function only returns plain data.
-        let mut params = unsafe { sys::ggml_threadpool_params_default(pool.threads as i32) };
+        let mut params = unsafe { (functions.ggml_threadpool_params_default)(pool.threads as i32) };
         params.cpumask = mask_of(&scheduling.cpus);
         params.strict_cpu = scheduling.cpu_strict;
         params.poll = scheduling.poll;
         params.prio = scheduling.priority;
         // SAFETY: `check` has kept the parameters within ggml's limits, and ggml copies them.
-        pool.raw = unsafe { sys::ggml_threadpool_new(&mut params) };
+        pool.raw = unsafe { (functions.ggml_threadpool_new)(&mut params) };
         if pool.raw.is_null() {
             return Err(Error::Engine("llama.cpp could not start its threads".into()));
         }
-        Ok(pool)
+        Ok(Some(pool))
     }
 
-    pub fn raw(&self) -> *mut sys::ggml_threadpool {
-        self.raw
+    /// # Safety
+    /// `context` is alive, and is freed before this pool.
+    pub unsafe fn attach_to(&self, context: *mut sys::llama_context) {
+        // SAFETY: the caller guarantees the lifetimes. Without a second pool, prompts use this one too.
+        unsafe { (self.functions.llama_attach_threadpool)(context, self.raw, std::ptr::null_mut()) }
     }
 
     /// Call this before each computation, so that it runs under this pool's mask, and not under
@@ -192,7 +207,7 @@ impl ThreadPool {
 impl Drop for ThreadPool {
     fn drop(&mut self) {
         // SAFETY: nothing else holds the pointer, and freeing a null pool does nothing.
-        unsafe { sys::ggml_threadpool_free(self.raw) };
+        unsafe { (self.functions.ggml_threadpool_free)(self.raw) };
         unpin();
     }
 }

@@ -3,14 +3,10 @@
 use std::ptr;
 use std::rc::Rc;
 
-use llama_cpp_2::sampling::LlamaSampler;
-use llama_cpp_2::token::LlamaToken;
-use llama_cpp_2::token::data::LlamaTokenData;
-use llama_cpp_2::token::data_array::LlamaTokenDataArray;
-
+use super::api::api;
 use super::c_strings::from_c_string;
 use super::model::Model;
-use super::{log, sys};
+use super::sys;
 use crate::error::{Error, Result};
 use crate::units::Sha256;
 
@@ -56,50 +52,85 @@ impl Vocabulary {
             // Otherwise the part would begin with two spaces.
             text = text.strip_prefix(' ').unwrap_or(text);
         }
-        for token in self.tokenize_plain(text) {
-            tokens.push(token.0 as u32);
-        }
+        tokens.extend(self.tokenize_plain(text));
         tokens
     }
 
-    fn tokenize_plain(&self, text: &str) -> Vec<LlamaToken> {
-        let add_special = false;
+    fn tokenize_plain(&self, text: &str) -> Vec<u32> {
         let parse_special = false;
-        self.model.wrapper().vocab().tokenize(text.as_bytes(), add_special, parse_special)
+        self.model.run_tokenizer(text, parse_special)
     }
 
     /// Whether the tokenizer puts a space before whatever it is given, as SentencePiece does.
     fn adds_leading_space(&self) -> bool {
         let tokens = self.tokenize_plain("a");
-        tokens.first().is_some_and(|&token| self.text_of(token).starts_with(' '))
+        tokens.first().is_some_and(|&token| self.text_of(token as i32).starts_with(' '))
     }
 
     /// Appends the token's bytes to `text`. They may be only a part of a UTF-8 character.
     pub fn decode(&self, token: u32, text: &mut Vec<u8>) {
-        assert!(token < self.size(), "llama.cpp has no token {token}");
         let show_special = true;
-        let vocabulary = self.model.wrapper().vocab();
-        vocabulary.token_to_piece_into(LlamaToken(token as i32), text, show_special, None);
+        self.append_piece(token, show_special, text);
+    }
+
+    fn append_piece(&self, token: u32, show_special: bool, text: &mut Vec<u8>) {
+        const USUAL_ROOM: usize = 64;
+        let id = self.checked_id(token);
+        let start = text.len();
+        text.resize(start + USUAL_ROOM, 0);
+        loop {
+            let room = &mut text[start..];
+            let (buffer, size) = (room.as_mut_ptr().cast(), room.len() as i32);
+            // SAFETY: the id is checked, and llama.cpp writes at most `size` bytes.
+            let length = unsafe {
+                (api().llama_token_to_piece)(self.raw(), id, buffer, size, 0, show_special)
+            };
+            // A negative length is the room that the text needs.
+            text.resize(start + length.unsigned_abs() as usize, 0);
+            if length >= 0 {
+                return;
+            }
+        }
+    }
+
+    /// Panics if there is no such token. llama.cpp would throw an exception instead.
+    fn checked_id(&self, token: u32) -> i32 {
+        assert!(token < self.size(), "llama.cpp has no token {token}");
+        token as i32
     }
 
     pub fn is_control(&self, token: u32) -> bool {
-        self.model.wrapper().vocab().is_control(LlamaToken(token as i32))
+        if let Some(is_control) = api().llama_vocab_is_control {
+            // SAFETY: the vocabulary is alive, and the id is checked.
+            return unsafe { is_control(self.raw(), self.checked_id(token)) };
+        }
+        // A control token has no text unless special tokens are shown.
+        let mut text = Vec::new();
+        self.append_piece(token, false, &mut text);
+        text.is_empty()
     }
 
     /// Whether the token ends a generation, as EOS and an end-of-turn token do.
     pub fn ends_text(&self, token: u32) -> bool {
-        self.model.wrapper().vocab().is_eog(LlamaToken(token as i32))
+        // SAFETY: the vocabulary is alive, and the id is checked.
+        unsafe { (api().llama_vocab_is_eog)(self.raw(), self.checked_id(token)) }
     }
 
-    /// The tokens that the model's metadata forbids to sample.
+    /// The tokens that the model's metadata forbids to sample. Older builds know of none.
     pub fn suppressed(&self) -> Vec<u32> {
-        self.model.wrapper().vocab().suppress_tokens().iter().map(|token| token.0 as u32).collect()
+        let Some(get_tokens) = api().llama_vocab_get_suppress_tokens else { return Vec::new() };
+        let mut count = 0;
+        // SAFETY: the vocabulary is alive, and owns a list of `count` tokens.
+        unsafe {
+            let tokens = get_tokens(self.raw(), &mut count);
+            (0..count as usize).map(|index| *tokens.add(index) as u32).collect()
+        }
     }
 
     /// Returns an empty string for the id -1, which llama.cpp gives for a token that a model lacks.
-    fn text_of(&self, token: LlamaToken) -> String {
+    fn text_of(&self, token: i32) -> String {
         let mut text = Vec::new();
-        if let Ok(token) = u32::try_from(token.0) {
+        if let Ok(token) = u32::try_from(token) {
             self.decode(token, &mut text);
         }
         String::from_utf8_lossy(&text).into_owned()
@@ -108,15 +139,18 @@ impl Vocabulary {
     /// Returns the texts of the BOS and the EOS token, which chat templates use. A text is empty if
     /// the model has no such token.
     pub fn bounds(&self) -> (String, String) {
-        let vocabulary = self.model.wrapper().vocab();
-        (self.text_of(vocabulary.bos()), self.text_of(vocabulary.eos()))
+        // SAFETY: the vocabulary is alive.
+        let (bos, eos) =
+            unsafe { ((api().llama_vocab_bos)(self.raw()), (api().llama_vocab_eos)(self.raw())) };
+        (self.text_of(bos), self.text_of(eos))
     }
 
     /// Returns the Jinja source of the model's default chat template.
     pub fn chat_template(&self) -> Option<String> {
         // SAFETY: the model is alive, and the result is null or one of its metadata strings.
-        let source =
-            unsafe { from_c_string(sys::llama_model_chat_template(self.model.raw(), ptr::null())) };
+        let source = unsafe {
+            from_c_string((api().llama_model_chat_template)(self.model.raw(), ptr::null()))
+        };
         if source.is_empty() { None } else { Some(source) }
     }
 
@@ -131,46 +165,7 @@ impl Vocabulary {
         Sha256::of(texts_and_ids)
     }
 
-    /// Builds the grammar that allows only JSON that matches `schema`.
-    pub(crate) fn grammar(&self, schema: &str) -> Result<Grammar> {
-        let (sampler, _) = log::capture(|| {
-            let rules = llama_cpp_2::json_schema_to_grammar(schema).ok()?;
-            LlamaSampler::grammar(self.model.wrapper(), &rules, "root").ok()
-        });
-        let sampler = sampler.ok_or_else(|| {
-            Error::Unsupported("llama.cpp cannot turn this JSON schema into a grammar".into())
-        })?;
-        let one_candidate = LlamaTokenDataArray::new(Vec::with_capacity(1), false);
-        Ok(Grammar { sampler, one_candidate, _vocabulary: self.clone() })
-    }
-}
-
-/// Follows a generation token by token, and knows which tokens a JSON schema allows next.
-pub struct Grammar {
-    sampler: LlamaSampler,
-    /// The buffer that `allows` reuses, so that it does not allocate.
-    one_candidate: LlamaTokenDataArray,
-    /// The vocabulary must stay alive, because the sampler points to it.
-    _vocabulary: Vocabulary,
-}
-
-impl Grammar {
-    /// Tests one token, which is far quicker than `restrict` on the whole vocabulary.
-    pub fn allows(&mut self, token: u32) -> bool {
-        self.one_candidate.data.clear();
-        self.one_candidate.data.push(LlamaTokenData::new(LlamaToken(token as i32), 0.0, 0.0));
-        self.sampler.apply(&mut self.one_candidate);
-        self.one_candidate.data[0].logit().is_finite()
-    }
-
-    /// Sets the logit of each candidate that the grammar forbids to minus infinity.
-    pub fn restrict(&mut self, candidates: &mut LlamaTokenDataArray) {
-        self.sampler.apply(candidates);
-    }
-
-    /// Moves the grammar past a token that was generated.
-    pub fn accept(&mut self, token: u32) -> Result<()> {
-        let accepted = self.sampler.try_accept(LlamaToken(token as i32));
-        accepted.map_err(|_| Error::Engine(format!("the grammar cannot go on after token {token}")))
+    pub(super) fn raw(&self) -> *const sys::llama_vocab {
+        self.model.raw_vocabulary()
     }
 }

@@ -17,6 +17,13 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    pub(super) fn has_parted_logits(&self) -> bool {
+        self.variants
+            .iter()
+            .filter_map(|variant| variant.logits.as_ref())
+            .any(LogitCheck::have_parted)
+    }
+
     /// Returns the rules of the test that the row with this index belongs to. A row that is not in
     /// the comparison gets those of the first test.
     pub fn rules_of(&self, row: usize) -> Rules {
@@ -59,6 +66,45 @@ pub struct Variant {
     /// with the first variant.
     pub baseline: Option<usize>,
     pub quality: Option<Quality>,
+    /// How its logits compare with its baseline's. This is present only if the two differ in nothing
+    /// but their build of llama.cpp.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logits: Option<LogitCheck>,
+}
+
+/// How far the logits of two builds are apart on the same tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum LogitCheck {
+    /// Each figure is the root mean square of the logits' differences, as a share of the standard
+    /// deviation of the baseline's logits. It is the median over several tokens.
+    Differences {
+        prefill: f64,
+        decode: f64,
+        /// The largest difference that rounding can explain for this model.
+        limit: f64,
+    },
+    /// The logits could not be compared, for this reason.
+    Skipped(String),
+}
+
+impl LogitCheck {
+    /// The larger of the differences in prefill and in decode.
+    pub fn difference(&self) -> Option<f64> {
+        match self {
+            Self::Differences { prefill, decode, .. } => Some(prefill.max(*decode)),
+            Self::Skipped(_) => None,
+        }
+    }
+
+    /// Whether the logits differ by more than rounding explains, so that one build must be wrong.
+    pub fn have_parted(&self) -> bool {
+        match self {
+            Self::Differences { prefill, decode, limit } => prefill.max(*decode) > *limit,
+            Self::Skipped(_) => false,
+        }
+    }
 }
 
 /// How well a variant predicts a text. Each field is a sum over the tokens that were scored.

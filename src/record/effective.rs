@@ -1,22 +1,12 @@
-//! Which engine ran a row and what it really did, which can differ from what was asked of it.
+//! What an engine really did for a row, which can differ from what was asked of it.
 
 use serde::{Deserialize, Serialize};
 
-use super::choices::{CacheType, EngineKind, LoadMode};
+use super::choices::{CacheType, LoadMode};
 use crate::units::{Bytes, Tokens};
 
 /// The device name that stands for the processor together with main memory.
 pub const CPU: &str = "CPU";
-
-/// The version of an engine, and how it was compiled.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct EngineBuild {
-    pub engine: EngineKind,
-    pub version: String,
-    /// The instruction sets and options that were compiled in.
-    pub instructions: Vec<String>,
-}
 
 /// The settings that were in effect, after the engine resolved defaults and `auto` values.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

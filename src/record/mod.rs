@@ -4,6 +4,8 @@
 //! work them out from the samples.
 
 mod analysis;
+mod bisection;
+mod build;
 mod check;
 mod choices;
 mod comparison;
@@ -27,8 +29,10 @@ mod telemetry;
 mod top_level;
 mod tuning;
 
-pub use analysis::{Breakdown, Estimate, Required, Total};
+pub use analysis::{BisectState, Breakdown, Estimate, Required, Total};
 pub(crate) use analysis::{Rank, Ranked};
+pub use bisection::*;
+pub use build::*;
 pub use check::Check;
 pub use choices::*;
 pub use comparison::*;

@@ -26,6 +26,10 @@ pub struct Profile {
     /// The step groups. `bursts[g][k]` is the time that kernel `k` of the kernel list took in all
     /// the observed steps of group `g` together.
     pub bursts: Vec<Vec<Nanos>>,
+    /// When builds are compared, the model is loaded afresh now and then. These are the indices in
+    /// `bursts` at which a new load starts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub load_starts: Vec<usize>,
     /// The peak rates of each device for which they could be measured.
     pub ceilings: Vec<Ceiling>,
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::bisection::{BisectAnswer, Bisection};
 use super::comparison::Comparison;
 use super::top_level::{FORMAT, Record, VERSION};
 use super::tuning::{Fate, Tuning};
@@ -40,6 +41,7 @@ impl Record {
             && self.row_indices().iter().all(|&row| row < self.rows.len())
             && self.comparison.as_ref().is_none_or(is_complete)
             && self.tunings.iter().all(has_original_of_each_repeat)
+            && self.bisection.as_ref().is_none_or(has_all_its_commits)
     }
 
     fn model_indices(&self) -> Vec<usize> {
@@ -63,6 +65,11 @@ impl Record {
         for tuning in &self.tunings {
             indices.extend(tuning.rows());
         }
+        for step in self.bisection.iter().flat_map(|bisection| &bisection.steps) {
+            if let BisectAnswer::Timed { row, baseline_row, .. } = step.answer {
+                indices.extend([row, baseline_row]);
+            }
+        }
         indices
     }
 }
@@ -78,6 +85,13 @@ fn is_complete(comparison: &Comparison) -> bool {
     comparison.variants.iter().all(|variant| {
         variant.rows.len() == tests && variant.baseline.is_none_or(|baseline| baseline < variants)
     })
+}
+
+/// Whether there is a good and a bad commit, and each step compares a commit with an earlier one.
+fn has_all_its_commits(bisection: &Bisection) -> bool {
+    let count = bisection.commits.len();
+    let mut questions = bisection.steps.iter().map(|step| step.question);
+    count >= 2 && questions.all(|it| it.baseline < it.commit && it.commit < count)
 }
 
 /// Whether each [`Fate::SameAs`] points at a candidate that really ran. Ranking follows these

@@ -3,8 +3,9 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::build::EngineBuild;
 use super::choices::{Fill, Input};
-use super::effective::{Effective, EngineBuild};
+use super::effective::Effective;
 use super::memory::Memory;
 use super::redact::Redactor;
 use super::sample::{Pass, Sample};
@@ -127,6 +128,13 @@ impl Row {
             Status::Failed(reason) => Some(reason),
             Status::Pending | Status::Ok => None,
         }
+    }
+
+    /// Whether the two rows do the same work on different builds of llama.cpp.
+    pub(crate) fn differs_only_in_build_from(&self, other: &Self) -> bool {
+        (self.model, self.test) == (other.model, other.test)
+            && self.settings.llama_cpp != other.settings.llama_cpp
+            && self.settings.equals_but_for_build(&other.settings)
     }
 
     pub(crate) fn uses_gpu(&self) -> bool {

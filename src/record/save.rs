@@ -44,21 +44,18 @@ impl RecordFile {
         Ok((Self { path: path.to_owned(), lock, last_sync: Instant::now() }, record))
     }
 
-    /// Finds the newest record of `bench` in `folder` that has unfinished or failed rows, and that
-    /// `is_wanted` accepts.
-    pub(crate) fn newest_unfinished(
+    /// Finds the newest record in `folder` that `is_wanted` accepts.
+    pub(crate) fn newest(
         folder: &Path,
         is_wanted: impl Fn(&Record) -> bool,
-    ) -> Result<PathBuf> {
+    ) -> Result<Option<PathBuf>> {
         // The list is sorted by name, and a record's name starts with its date and time.
         for path in files::list(folder)?.into_iter().rev() {
-            let Ok(record) = Record::read(&path) else { continue };
-            let has_work_left = !record.is_finished() || record.has_failures();
-            if record.is_sweep() && has_work_left && is_wanted(&record) {
-                return Ok(path);
+            if Record::read(&path).is_ok_and(|record| is_wanted(&record)) {
+                return Ok(Some(path));
             }
         }
-        Err(Error::Usage(format!("{} holds no unfinished sweep of this kind", folder.display())))
+        Ok(None)
     }
 
     /// Where the record is, or will be after the first save.

@@ -2,10 +2,12 @@
 //!
 //! Where llama-bench has the same setting, its name and its default are used.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::build::BuildName;
 use super::choices::{CacheType, EngineKind, Fill, Input, LoadMode, Numa, SplitMode, Switch};
 use super::model::ModelFacts;
 use crate::error::Error;
@@ -42,12 +44,21 @@ pub struct LoadSettings {
     pub numa: Option<Numa>,
     /// The address of each RPC server, as `HOST:PORT`.
     pub rpc: Vec<String>,
+    /// The values of `--set`, by the name of their field in llama.cpp's parameters.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub fields: BTreeMap<String, String>,
 }
 
 impl LoadSettings {
     /// Returns the default settings, but with no GPU in use.
     pub fn cpu_only() -> Self {
         Self { devices: Some(Vec::new()), ..Self::default() }
+    }
+
+    /// Writes the values of `--set` as `FIELD=VALUE`, with spaces between them.
+    pub(crate) fn fields_text(&self) -> String {
+        Vec::from_iter(self.fields.iter().map(|(field, value)| format!("{field}={value}")))
+            .join(" ")
     }
 
     /// Returns `tensor_split` without the zeros at its end.
@@ -59,7 +70,7 @@ impl LoadSettings {
     }
 
     /// Whether llama.cpp is asked to fit the model into the devices' memory by itself.
-    pub(crate) fn fits_placement(&self) -> bool {
+    pub(crate) fn asks_for_fit(&self) -> bool {
         self.fit_target > 0 || self.fit_min_ctx > Tokens::ZERO
     }
 }
@@ -82,6 +93,7 @@ impl Default for LoadSettings {
             fit_min_ctx: Tokens::ZERO,
             numa: None,
             rpc: Vec::new(),
+            fields: BTreeMap::new(),
         }
     }
 }
@@ -111,6 +123,9 @@ impl Default for Scheduling {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Settings {
     pub engine: EngineKind,
+    /// The user's own build of llama.cpp (`--llama-cpp`). `None` means the bundled engine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub llama_cpp: Option<BuildName>,
     pub n_threads: u32,
     pub n_batch: Tokens,
     pub n_ubatch: Tokens,
@@ -136,6 +151,7 @@ impl Settings {
     pub fn new(engine: EngineKind) -> Self {
         Self {
             engine,
+            llama_cpp: None,
             n_threads: default_threads(),
             n_batch: Tokens(2048),
             n_ubatch: Tokens(512),
@@ -150,6 +166,21 @@ impl Settings {
             load: LoadSettings::default(),
             scheduling: Scheduling::default(),
         }
+    }
+
+    /// Whether the two are equal in everything but their build of llama.cpp.
+    pub(crate) fn equals_but_for_build(&self, other: &Self) -> bool {
+        *self == Self { llama_cpp: self.llama_cpp.clone(), ..other.clone() }
+    }
+
+    /// Names the engine in a message: `candle`, `llama`, or the label of a user's own build.
+    pub(crate) fn engine_label(&self) -> String {
+        self.llama_cpp.as_ref().map_or(self.engine.to_string(), |name| name.label.clone())
+    }
+
+    /// The name of the build in tables and messages.
+    pub(crate) fn build_label(&self) -> &str {
+        self.llama_cpp.as_ref().map_or(BuildName::BUNDLED, |name| &name.label)
     }
 
     /// Returns the types of the K and the V cache, with the engine's default where none was given.

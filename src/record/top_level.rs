@@ -5,10 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::bisection::Bisection;
+use super::build::EngineBuild;
 use super::check::Check;
 use super::choices::Outcome;
 use super::comparison::Comparison;
-use super::effective::EngineBuild;
 use super::machine::Machine;
 use super::memory::Memory;
 use super::model::ModelInfo;
@@ -72,6 +73,9 @@ pub struct Record {
     /// The results of `tune`, one for each test that it finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tunings: Vec<Tuning>,
+    /// The result of `bisect`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bisection: Option<Bisection>,
 }
 
 /// One more pass of a finished row, timed after the rows that followed it. Its rate shows how far
@@ -134,6 +138,7 @@ impl Record {
             profiles: Vec::new(),
             comparison: None,
             tunings: Vec::new(),
+            bisection: None,
         }
     }
 
@@ -150,7 +155,9 @@ impl Record {
 
     /// Returns the engine build that ran a row. A row that another binary ran names its own.
     pub fn build_for<'a>(&'a self, row: &'a Row) -> Option<&'a EngineBuild> {
-        row.build.iter().chain(&self.builds).find(|build| build.engine == row.settings.engine)
+        let Settings { engine, llama_cpp, .. } = &row.settings;
+        let mut builds = row.build.iter().chain(&self.builds);
+        builds.find(|build| build.engine == *engine && build.name() == llama_cpp.as_ref())
     }
 
     /// Whether `bench` made this record, so that `bench --resume` may continue it. `gpu-check`
@@ -177,6 +184,7 @@ impl Record {
     pub fn has_failures(&self) -> bool {
         self.rows.iter().any(|row| matches!(row.status, Status::Failed(_)))
             || self.memory.iter().any(|row| matches!(row.status, Status::Failed(_)))
+            || self.comparison.as_ref().is_some_and(Comparison::has_parted_logits)
             || self.checks.iter().any(|check| check.status == Outcome::Failed)
     }
 }

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::cells::{mean_and_deviation, model_label, or_absent};
-use super::columns::{add_interruptions, add_model, add_setup, add_threads_and_settings};
+use super::columns::{
+    add_build, add_interruptions, add_model, add_setup, add_threads_and_settings,
+};
 use super::run;
 use super::table::Table;
 use crate::formats::{Fields, llama_bench};
@@ -27,7 +29,7 @@ pub fn label(record: &Record, index: usize) -> String {
     }
     let row = &record.rows[index];
     let model = model_label(&record.models, row.model);
-    format!("row {} ({model}, {}, {})", index + 1, row.settings.engine, row.test)
+    format!("row {} ({model}, {}, {})", index + 1, row.settings.engine_label(), row.test)
 }
 
 pub fn table(record: &Record) -> Table {
@@ -36,6 +38,7 @@ pub fn table(record: &Record) -> Table {
     add_model(&mut table, record, &rows);
     add_model_facts(&mut table, record, &rows);
     table.left("engine", rows.iter().map(|row| engine_and_compute_type(row)));
+    add_build(&mut table, &rows);
     table.left("backend", rows.iter().map(|row| or_absent(placement(row))));
     add_threads_and_settings(&mut table, &rows);
     add_input_and_fill(&mut table, &rows);

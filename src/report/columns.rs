@@ -18,6 +18,14 @@ pub fn add_weight_types(table: &mut Table, record: &Record, rows: &[&Row]) {
 
 pub fn add_engine(table: &mut Table, rows: &[&Row]) {
     table.left("engine", rows.iter().map(|row| row.settings.engine));
+    add_build(table, rows);
+}
+
+/// Adds a column with the label of each row's build, if any is a user's own.
+pub fn add_build(table: &mut Table, rows: &[&Row]) {
+    if rows.iter().any(|row| row.settings.llama_cpp.is_some()) {
+        table.left("build", rows.iter().map(|row| row.settings.build_label()));
+    }
 }
 
 pub fn add_threads_and_settings(table: &mut Table, rows: &[&Row]) {
@@ -47,6 +55,9 @@ pub fn add_settings(table: &mut Table, rows: &[&Row]) {
         if is_changed {
             table.right(heading, used.iter().map(|settings| setting_cell(&settings[field])));
         }
+    }
+    if rows.iter().any(|row| !row.settings.load.fields.is_empty()) {
+        table.left("set", rows.iter().map(|row| row.settings.load.fields_text()));
     }
     if rows.iter().any(|row| row.settings.n_parallel > 1) {
         table.right("np", rows.iter().map(|row| row.settings.n_parallel));

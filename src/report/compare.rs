@@ -9,9 +9,9 @@ use super::cells::or_absent;
 use super::columns::{add_engine, add_model, add_threads_and_settings, add_weight_types};
 pub use super::findings::Findings;
 use super::findings::{Finding, add_ratios, mark_if_interrupted, percent};
-use super::table::Table;
+use super::table::{Table, plain};
 use crate::formats::{Fields, fields, llama_bench, merged};
-use crate::record::{Comparison, Quality, Record, Row, Rules};
+use crate::record::{Comparison, LogitCheck, Quality, Record, Row, Rules};
 use crate::stats::{Ratio, Verdict};
 use crate::units::{Bytes, Rate};
 
@@ -94,11 +94,28 @@ pub fn live(record: &Record) -> Findings {
         }
     }
     Findings {
-        text: table(record, comparison).to_string(),
+        text: format!("{}{}", table(record, comparison), builds_and_machine(record)),
         notes: notes(record, comparison, &all),
         all,
         missing: Vec::new(),
     }
+}
+
+/// Returns the list below a comparison of builds, which says all that a reader of the pasted table
+/// needs to know about them.
+fn builds_and_machine(record: &Record) -> String {
+    if record.builds.iter().all(|build| build.external.is_none()) {
+        return String::new();
+    }
+    let mut list = String::from("\n");
+    for build in &record.builds {
+        let bundled = if build.external.is_none() { "bundled is " } else { "" };
+        list += &format!("- {bundled}{}\n", plain(&build.summary()));
+    }
+    let gpus = record.rows.iter().flat_map(|row| &row.effective).flat_map(|it| it.gpus());
+    let gpu_names = BTreeSet::from_iter(gpus.filter_map(|gpu| gpu.description.as_deref()));
+    let hardware = Vec::from_iter([record.machine.cpu.as_str()].into_iter().chain(gpu_names));
+    list + &format!("- measured in turns on {}\n", plain(&hardware.join(", ")))
 }
 
 pub(super) fn table(record: &Record, comparison: &Comparison) -> Table {
@@ -115,8 +132,19 @@ pub(super) fn table(record: &Record, comparison: &Comparison) -> Table {
     table.right("rounds", rows.iter().map(|row| row.rounds()));
     add_ratios(&mut table, &Vec::from_iter(lines.iter().map(Line::ratio)));
     table.left("verdict", lines.iter().map(Line::verdict_cell));
+    let logits = lines.iter().map(|line| comparison.variants[line.variant].logits.as_ref());
+    table.optional("logits", logits.map(|check| check.map(logits_cell)));
     add_quality(&mut table, record, comparison, &lines);
     table
+}
+
+fn logits_cell(check: &LogitCheck) -> String {
+    match check.difference() {
+        None => "not checked".to_owned(),
+        Some(0.0) => "identical".to_owned(),
+        Some(share) if check.have_parted() => format!("WRONG, {:.1}% apart", 100.0 * share),
+        Some(share) => format!("agree within {}", percent(share.max(0.0001))),
+    }
 }
 
 /// Adds the columns in which variants can differ.
@@ -166,7 +194,7 @@ fn finding(
         side.extend(fields(quality_fields(record, comparison, variant)));
         side
     };
-    let about_test = json!({
+    let mut about_test = json!({
         "test": row.test.to_string(),
         "variant": variant + 1,
         "error": row.error().or(baseline_row.error()),
@@ -175,6 +203,10 @@ fn finding(
         "margin": rules.margin,
         "interleaved": rules.is_interleaved,
     });
+    if let Some(check) = &comparison.variants[variant].logits {
+        about_test["logits_difference"] = json!(check.difference());
+        about_test["logits_agree"] = json!(check.difference().map(|_| !check.have_parted()));
+    }
     let sides = json!({ "a": side(baseline_variant, baseline_row), "b": side(variant, row) });
     Finding {
         label: format!("{} at {}", variant_label(record, line), row.test),
@@ -228,6 +260,11 @@ fn notes(record: &Record, comparison: &Comparison, findings: &[Finding]) -> Vec<
         notes.push(format!("quality is over {} tokens", quality.tokens));
     }
     let mut about_other_builds = BTreeSet::new();
+    for variant in &comparison.variants {
+        if let Some(LogitCheck::Skipped(reason)) = &variant.logits {
+            about_other_builds.insert(format!("the builds' logits were not compared: {reason}"));
+        }
+    }
     for build in record.rows.iter().filter_map(|row| row.build.as_ref()) {
         let instructions = build.instructions.join(" ");
         about_other_builds

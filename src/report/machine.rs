@@ -64,8 +64,24 @@ pub fn inventory_table(inventory: &Inventory) -> Table {
         lines.add_fields(&facts.device, json!(facts));
     }
     for build in &inventory.builds {
-        let description = format!("{}: {}", build.version, build.instructions.join(" "));
-        lines.add(format!("{} build", build.engine), description);
+        lines.add(format!("{} build", build.engine), build.summary());
+    }
+    for abilities in &inventory.llama_cpp {
+        let label = abilities.build.name().map_or("", |name| &name.label);
+        lines.add(format!("{label} build"), abilities.build.summary());
+        lines.add(
+            format!("{label} parameters"),
+            format!("known from its {}", abilities.layout_source),
+        );
+        for device in &abilities.devices {
+            lines.add(
+                format!("{label} {}", device.name),
+                format!("{}, {}", device.description, device.total_bytes),
+            );
+        }
+        for (feature, reason) in &abilities.lacks {
+            lines.add(format!("{label} lacks"), format!("{feature}: {reason}"));
+        }
     }
     let reading = &inventory.reading;
     lines.add("sensors' interval", whole_millis(reading.interval_ns));

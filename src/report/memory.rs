@@ -1,10 +1,11 @@
 //! The table and the JSON of `memory`.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::cells::or_absent;
 use super::columns::{add_engine, add_model, add_settings};
 use super::table::Table;
+use crate::formats::{Fields, llama_bench, merged};
 use crate::record::{DeviceMemory, Memory, MemoryRow, Record, Required, Row, Status, Test};
 use crate::units::Bytes;
 
@@ -88,11 +89,11 @@ pub fn table(record: &Record) -> Table {
 }
 
 /// Returns a JSON object for each row. Its sizes are sums over the row's devices.
-pub fn rows(record: &Record) -> Vec<Value> {
+pub fn rows(record: &Record) -> Vec<Fields> {
     record.memory.iter().map(|row| row_object(record, row)).collect()
 }
 
-fn row_object(record: &Record, row: &MemoryRow) -> Value {
+fn row_object(record: &Record, row: &MemoryRow) -> Fields {
     let model = &record.models[row.model];
     let memory = row.memory.as_ref();
     let sum = |size_of: fn(&DeviceMemory) -> Option<Bytes>| memory?.sum(size_of);
@@ -102,7 +103,7 @@ fn row_object(record: &Record, row: &MemoryRow) -> Value {
         Status::Failed(reason) => Some(reason),
         _ => None,
     };
-    json!({
+    let own = json!({
         "model_filename": model.name,
         "model_sha256": model.sha256,
         "synthetic": model.facts.synthetic,
@@ -129,5 +130,7 @@ fn row_object(record: &Record, row: &MemoryRow) -> Value {
         "kv_bytes_per_token": kv_per_token(row, sum(|device| device.kv_bytes)),
         "resident_bytes": row.resident_bytes,
         "devices": memory.map(|memory| &memory.devices),
-    })
+    });
+    let as_row = Row::new(row.model, row.settings.clone(), Test::default());
+    merged([own, llama_bench::external_build(record, &as_row)])
 }

@@ -1,6 +1,7 @@
 //! Turns results into tables, JSON, notes and the HTML page. Nothing here measures or prints.
 
 pub mod bench;
+pub mod bisect;
 mod cells;
 mod columns;
 pub mod compare;

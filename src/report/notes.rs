@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::bench::label;
 use super::cells::model_label;
 use super::run;
-use crate::record::{Fill, LayerCut, Record, Row, Status};
+use crate::record::{EngineBuild, Fill, LayerCut, LogitCheck, Record, Row, Status};
 use crate::telemetry::{self, Warning};
 
 /// The rows that have one kind of warning.
@@ -38,7 +38,7 @@ pub fn warnings(record: &Record) -> Vec<String> {
     lines
 }
 
-/// Returns a line for each row that failed.
+/// Returns a line for each row that failed, and for each build whose logits are wrong.
 pub fn errors(record: &Record) -> Vec<String> {
     let mut lines = Vec::new();
     for (index, row) in record.rows.iter().enumerate() {
@@ -52,6 +52,20 @@ pub fn errors(record: &Record) -> Vec<String> {
             lines.push(format!("{model} at {} tokens: {reason}", row.n_ctx));
         }
     }
+    for variant in record.comparison.iter().flat_map(|comparison| &comparison.variants) {
+        if let Some(check @ LogitCheck::Differences { prefill, decode, limit }) = &variant.logits
+            && check.have_parted()
+        {
+            let build = record.rows[variant.rows[0]].settings.build_label();
+            lines.push(format!(
+                "the logits of {build} differ from its baseline's by {:.1}% in prefill and {:.1}% in \
+                 decode, and rounding explains at most {:.1}%: one of the two builds computes wrongly",
+                100.0 * prefill,
+                100.0 * decode,
+100.0 * limit
+            ));
+        }
+    }
     lines
 }
 
@@ -63,6 +77,11 @@ pub fn notes(record: &Record) -> Vec<String> {
     }
     let mut notes = Vec::from_iter(about_models(record));
     notes.extend(about_rows);
+    // The outputs of `compare` and `bisect` list their builds themselves.
+    if record.comparison.is_none() && record.bisection.is_none() {
+        let external = record.builds.iter().filter(|build| build.external.is_some());
+        notes.extend(external.map(EngineBuild::summary));
+    }
     if let Some(note) = about_drift(record) {
         notes.push(note);
     }

@@ -43,15 +43,20 @@ pub(super) fn varying_keys(entries: &[&Entry]) -> Vec<&'static str> {
     }
     let varies = |key: &str| pairs.iter().any(|(first, other)| first.get(key) != other.get(key));
     let keys = SETTING_KEYS.into_iter().chain(CIRCUMSTANCE_KEYS);
-    // The build number would only repeat what the build's commit shows.
-    keys.filter(|&key| key != "build_number" && varies(key)).collect()
+    // One column is enough to tell builds apart: their labels, or else their commits.
+    let repeats = ["build_number", "build_sha256"];
+    let mut varying = Vec::from_iter(keys.filter(|key| !repeats.contains(key) && varies(key)));
+    if varying.contains(&"build_label") {
+        varying.retain(|&key| key != "build_commit");
+    }
+    varying
 }
 
 /// Returns the column heading for a set-up key.
 pub(super) fn heading(key: &'static str) -> &'static str {
     match key {
         "n_threads" => "threads",
-        "build_commit" => "build",
+        "build_commit" | "build_label" => "build",
         _ => match llama_bench::HEADINGS.into_iter().find(|&(field, _)| field == key) {
             Some((_, heading)) => heading,
             None => key,

@@ -69,7 +69,8 @@ pub(crate) fn new_record(cases: &[Case], command: &[String]) -> Result<(Record, 
         if models.iter().all(|known| known.info != model.info) {
             models.push(model.clone());
         }
-        if !engines.contains(&settings.engine) {
+        // The scheduler adds the external builds.
+        if settings.llama_cpp.is_none() && !engines.contains(&settings.engine) {
             engines.push(settings.engine);
         }
     }

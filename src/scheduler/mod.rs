@@ -35,6 +35,7 @@ pub use runner::Runner;
 pub(crate) use status::failure;
 use workers::{OpenRigState, Workers};
 
+use crate::builds::Build;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::record::{Activity, Effective, Record, Redactor, Row, Status, Test};
@@ -86,6 +87,12 @@ pub(crate) fn run_study(
     }
 }
 
+fn note_build(record: &mut Record, build: &Build) {
+    if record.builds.iter().all(|known| known.name() != Some(build.name())) {
+        record.builds.push(build.description());
+    }
+}
+
 // Rows and rigs.
 impl<'a> Scheduler<'a> {
     pub fn new(
@@ -94,6 +101,9 @@ impl<'a> Scheduler<'a> {
         runner: &'a Runner,
         observer: &'a mut dyn Observer,
     ) -> Self {
+        for build in &runner.builds {
+            note_build(record, build);
+        }
         let age = Timestamp::now().duration_since(record.created).unsigned_abs();
         Self {
             record,
@@ -121,6 +131,12 @@ impl<'a> Scheduler<'a> {
     pub fn add_model(&mut self, model: &Model) -> usize {
         self.workers.models.0.push(model.clone());
         self.record.add_model(&model.info)
+    }
+
+    /// Adds a build of llama.cpp that the runner does not have, so that settings can name it.
+    pub fn add_build(&mut self, build: Build) {
+        note_build(self.record, &build);
+        self.workers.builds.push(build);
     }
 
     /// Adds a rig, without opening it. If `plan` lists a row that already has a rig, `rig_of` goes

@@ -24,7 +24,7 @@ impl<'a> Scheduler<'a> {
     /// Returns a planner for a model on one of this program's engines. Fails if the engine cannot
     /// run the model at all.
     pub fn planner(&mut self, model: usize, settings: &Settings) -> Result<Planner<'_, 'a>> {
-        self.planner_on(model, EngineSpec::Bundled(settings.engine), settings)
+        self.planner_on(model, EngineSpec::of(settings), settings)
     }
 
     pub fn planner_on(
@@ -47,7 +47,10 @@ impl<'a> Scheduler<'a> {
         self.unload();
         // In this order, each model's planning worker is started only once.
         let mut by_model = rigs.to_vec();
-        by_model.sort_by_key(|&rig| (self.rig(rig).model, self.rig(rig).settings.engine as u8));
+        by_model.sort_by_key(|&rig| {
+            let RigPlan { model, settings, .. } = self.rig(rig);
+            (*model, settings.engine as u8, settings.build_label())
+        });
 
         let mut findings = Findings::default();
         let mut needs = Vec::new();
@@ -75,7 +78,7 @@ impl<'a> Scheduler<'a> {
         let plan = &mut self.rigs[rig.0];
         let rows = &mut self.record.rows;
         // Another binary's engine is taken to need the same memory as ours.
-        let engine = EngineSpec::Bundled(plan.settings.engine);
+        let engine = EngineSpec::of(&plan.settings);
         let mut planner = Planner::new(&mut self.workers, plan.model, engine, &plan.settings)?;
 
         match planner.place(plan.capacity(rows)) {

@@ -39,7 +39,7 @@ pub(crate) enum RigKind {
 impl RigPlan {
     /// A rig on an engine of this program, as yet without rows.
     pub fn new(model: usize, settings: &Settings, kind: RigKind) -> Self {
-        let engine = EngineSpec::Bundled(settings.engine);
+        let engine = EngineSpec::of(settings);
         Self { model, engine, settings: settings.clone(), kind, rows: Vec::new() }
     }
 
@@ -150,7 +150,7 @@ pub(super) struct WorkerKey {
 }
 
 #[derive(Clone, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "there are only a few workers at a time")]
+#[allow(clippy::large_enum_variant, reason = "there are only a few workers at a time")]
 pub(super) enum Purpose {
     /// The worker answers questions about the model, and loads no weights.
     Planning,

@@ -7,6 +7,8 @@ use super::case::Models;
 use super::monitor::Monitor;
 use super::rig::WorkerKey;
 use super::runner::Runner;
+use crate::builds::Build;
+use crate::engine::{EngineSpec, Libraries};
 use crate::error::{Error, Result};
 use crate::record::Effective;
 use crate::worker::calls::Call;
@@ -36,6 +38,7 @@ struct SilentServers {
 pub(super) struct Workers<'a> {
     pub runner: &'a Runner,
     pub models: Models,
+    pub builds: Vec<Build>,
     pub monitor: Monitor,
     live: Vec<LiveWorker>,
     /// The worker that was called last, unless it has been paused since.
@@ -46,7 +49,26 @@ pub(super) struct Workers<'a> {
 impl<'a> Workers<'a> {
     pub fn new(runner: &'a Runner, models: Models) -> Self {
         let monitor = Monitor::default();
-        Self { runner, models, monitor, live: Vec::new(), running: None, silent: Vec::new() }
+        let builds = runner.builds.clone();
+        Self {
+            runner,
+            models,
+            builds,
+            monitor,
+            live: Vec::new(),
+            running: None,
+            silent: Vec::new(),
+        }
+    }
+
+    /// Returns the files of an external build, and `None` for any other engine.
+    fn libraries_of(&self, engine: &EngineSpec) -> Result<Option<&Libraries>> {
+        let EngineSpec::External(name) = engine else { return Ok(None) };
+        let Some(build) = self.builds.iter().find(|build| build.name() == name) else {
+            return Err(Error::Usage(format!("the runner has no build named {}", name.label)));
+        };
+        build.check_unchanged()?;
+        Ok(Some(&build.libraries))
     }
 
     pub fn find(&mut self, key: &WorkerKey) -> Option<&mut LiveWorker> {
@@ -72,7 +94,8 @@ impl<'a> Workers<'a> {
         if self.find(key).is_none() {
             let Runner { placement, interrupt, .. } = self.runner;
             let model = &self.models.0[key.model];
-            let worker = Worker::start(placement, model, &key.engine, interrupt)?;
+            let libraries = self.libraries_of(&key.engine)?;
+            let worker = Worker::start(placement, model, &key.engine, libraries, interrupt)?;
             self.live.push(LiveWorker { key: key.clone(), worker, open_rigs: HashMap::new() });
         }
         Ok(self.find(key).expect("it is alive now"))

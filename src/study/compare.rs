@@ -5,12 +5,14 @@
 
 use std::path::PathBuf;
 
+use super::logit_check;
 use super::paired::Rounds;
 use super::quality::{QualityText, Scoring};
 use super::row_limit::check_row_count;
+use super::stopping::{Pair, Stopping};
 use crate::engine::EngineSpec;
 use crate::error::{Error, Result};
-use crate::record::{Comparison, EngineKind, Fill, Record, Rules, Sampling, Test, Variant};
+use crate::record::{Comparison, Fill, Record, Rules, Sampling, Settings, Test, Variant};
 use crate::scheduler::{
     Case, EachRound, Observer, RigKind, RigPlan, Runner, Scheduler, Sharing, run_study,
 };
@@ -20,9 +22,6 @@ use crate::worker::calls;
 
 /// The chance of any wrong verdict in a whole comparison.
 const RISK: Risk = Risk(0.01);
-/// The budget does not end a test before this many rounds, since fewer give a very wide interval.
-const LEAST_ROUNDS: usize = 5;
-const MOST_ROUNDS: usize = 1000;
 /// An interval is narrow enough if its upper end is at most this many times its lower end. With a
 /// wider one, rounds go on even after a verdict, until half of the budget is spent.
 const PRECISE: f64 = 1.1;
@@ -51,13 +50,6 @@ pub struct CompareStudy {
     /// other build is the baseline.
     pub baseline_program: Option<PathBuf>,
     pub quality: Option<QualityText>,
-}
-
-/// A row, and the row of the same test that it is set against.
-#[derive(Clone, Copy)]
-struct Pair {
-    row: usize,
-    baseline: usize,
 }
 
 impl CompareStudy {
@@ -118,6 +110,10 @@ impl CompareStudy {
             "there is nothing to compare: give two values of a flag, --baseline-binary, or result files"
         } else if self.other_program.is_some() && self.baseline_program.is_some() {
             "give either --baseline-binary or --with-binary"
+        } else if self.has_two_programs()
+            && cases.iter().any(|case| case.settings.llama_cpp.is_some())
+        {
+            "another llm-dyno runs its own llama.cpp; give --llama-cpp bundled with it"
         } else if self.rounds.is_some_and(|rounds| rounds < 2) {
             "-r must be at least 2 to give an interval"
         } else {
@@ -127,8 +123,8 @@ impl CompareStudy {
     }
 
     /// The engines that run one case, with the baseline first.
-    fn engines(&self, kind: EngineKind) -> Vec<EngineSpec> {
-        let ours = EngineSpec::Bundled(kind);
+    fn engines(&self, settings: &Settings) -> Vec<EngineSpec> {
+        let (ours, kind) = (EngineSpec::of(settings), settings.engine);
         match (&self.baseline_program, &self.other_program) {
             (Some(baseline), _) => vec![EngineSpec::Binary(baseline.clone(), kind), ours],
             (_, Some(other)) => vec![ours, EngineSpec::Binary(other.clone(), kind)],
@@ -142,8 +138,9 @@ impl CompareStudy {
         for case in cases {
             let model = scheduler.model_index(case);
             // With two programs, each case is set against itself in the other program.
-            let baseline = if self.has_two_programs() { variants.len() } else { 0 };
-            for engine in self.engines(case.settings.engine) {
+            let baseline =
+                if self.has_two_programs() { variants.len() } else { baseline_of(case, cases) };
+            for engine in self.engines(&case.settings) {
                 // The record lists only this program's engine versions. So another program is asked
                 // for its own, which is noted in each of its rows.
                 let mut build = None;
@@ -162,7 +159,7 @@ impl CompareStudy {
                 }
                 let is_baseline = variants.len() == baseline;
                 let baseline = if is_baseline { None } else { Some(baseline) };
-                variants.push(Variant { rows, baseline, quality: None });
+                variants.push(Variant { rows, baseline, quality: None, logits: None });
             }
         }
         Ok(variants)
@@ -199,6 +196,7 @@ impl CompareStudy {
         };
 
         scheduler.start(Sampling::default().telemetry_ns)?;
+        logit_check::check_builds(scheduler)?;
         if let Some(scoring) = scoring {
             let qualities = scoring.run(scheduler, rules.is_interleaved)?;
             for (variant, quality) in comparison(scheduler).variants.iter_mut().zip(qualities) {
@@ -206,72 +204,44 @@ impl CompareStudy {
             }
             scheduler.checkpoint()?;
         }
+        let stopping = Stopping {
+            budget: self.budget,
+            rounds: self.rounds,
+            // With `--quality`, the report also compares the variants with each other.
+            keeps_all_rows: self.quality.is_some(),
+            is_decided: &|ratio, budget_used| self.is_decided(ratio, budget_used),
+        };
         for (test, mut rounds) in rounds_of_tests.into_iter().enumerate() {
             let (rows, pairs) = (rows_of_test(test), pairs_of_test(&variants, test));
-            let final_rules = self.run_rounds(scheduler, &mut rounds, &rows, pairs, rules)?;
+            let final_rules = stopping.run_rounds(scheduler, &mut rounds, &rows, pairs, rules)?;
             comparison(scheduler).rules[test] = final_rules;
             scheduler.finish(&rows)?;
         }
         Ok(())
     }
 
-    /// Runs rounds of one test until every pair is decided. Returns `rules` with `last_round` set
-    /// if the time ran out, because the interval of that round is computed differently.
-    fn run_rounds(
-        &self,
-        scheduler: &mut Scheduler,
-        rounds: &mut Rounds,
-        rows: &[usize],
-        mut undecided: Vec<Pair>,
-        mut rules: Rules,
-    ) -> Result<Rules> {
-        let start = scheduler.now();
-        let budget_seconds = self.budget.seconds() * undecided.len() as f64;
-        for round in 1..=MOST_ROUNDS {
-            undecided.retain(|pair| {
-                scheduler.is_pending(pair.row) && scheduler.is_pending(pair.baseline)
-            });
-            if undecided.is_empty() {
-                break;
-            }
-            // Rows that no undecided pair needs leave the rounds, to save time. With `--quality`
-            // all stay, because the report then also compares the variants with each other.
-            if self.quality.is_none() {
-                let mut decided = rows.to_vec();
-                decided
-                    .retain(|&row| !undecided.iter().any(|it| it.row == row || it.baseline == row));
-                scheduler.finish(&decided)?;
-            }
-            rounds.run_one(scheduler)?;
-
-            // The next round is counted in, so that it is not begun if it would overrun the budget.
-            let seconds_per_round = (scheduler.now() - start).seconds() / round as f64;
-            let budget_used = seconds_per_round * (round + 1) as f64 / budget_seconds;
-            let is_out_of_time =
-                (budget_used >= 1.0 && round >= LEAST_ROUNDS) || round == MOST_ROUNDS;
-            rules.last_round = is_out_of_time.then_some(round);
-            match self.rounds {
-                Some(wanted) if round < wanted as usize => {}
-                Some(_) => break,
-                None if is_out_of_time => break,
-                None => undecided.retain(|pair| {
-                    let ratio = rules.ratio(scheduler.row(pair.row), scheduler.row(pair.baseline));
-                    !self.is_decided(ratio, budget_used)
-                }),
-            }
-        }
-        Ok(rules)
-    }
-
     /// `budget_used` is the share of the budget that is spent.
-    fn is_decided(&self, ratio: Option<Ratio>, budget_used: f64) -> bool {
-        let Some(ratio @ Ratio { interval: Some((low, high)), .. }) = ratio else { return false };
+    fn is_decided(&self, ratio: Ratio, budget_used: f64) -> bool {
+        let Some((low, high)) = ratio.interval else { return false };
         let has_verdict = ratio.verdict(self.margin) != Verdict::Inconclusive;
         let is_narrow_enough = high / low <= PRECISE || budget_used >= 0.5;
         let is_clear_of_threshold =
             self.threshold.is_none_or(|limit| !(low..high).contains(&limit));
         has_verdict && is_narrow_enough && is_clear_of_threshold
     }
+}
+
+/// Returns the index of a case's baseline. If several builds of llama.cpp run the same model with
+/// the same settings, that is the first of them. Otherwise it is the very first case.
+fn baseline_of(case: &Case, cases: &[Case]) -> usize {
+    let is_same_work = |other: &Case| {
+        other.model.info == case.model.info && other.settings.equals_but_for_build(&case.settings)
+    };
+    let mut same_work = cases.iter().filter(|other| is_same_work(other));
+    if same_work.all(|other| other.settings == case.settings) {
+        return 0;
+    }
+    cases.iter().position(is_same_work).unwrap_or(0)
 }
 
 fn pairs_of_test(variants: &[Variant], test: usize) -> Vec<Pair> {

@@ -4,9 +4,11 @@
 //! docs/glossary.md defines the terms case, row, rig, group, turn, pass, slice and round. Where a
 //! method takes a `command`, that is the command line to note in the record.
 
+mod bisect;
 mod compare;
 mod gpu_check;
 mod inventory;
+mod logit_check;
 mod memory;
 mod pace;
 mod paired;
@@ -18,6 +20,7 @@ mod requests;
 mod row_limit;
 mod screening;
 mod slicing;
+mod stopping;
 mod sweep;
 mod tune;
 mod tune_grid;
@@ -25,6 +28,7 @@ mod turns;
 mod validation;
 mod workloads;
 
+pub use bisect::BisectStudy;
 pub use compare::CompareStudy;
 pub(crate) use gpu_check::GpuCheck;
 pub(crate) use inventory::Inventory;

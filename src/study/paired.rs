@@ -29,7 +29,7 @@ pub fn slice_timing(scheduler: &Scheduler, groups: &[Group]) -> SliceTiming {
 }
 
 /// The unfinished ones of these rows, in random order.
-fn shuffled(scheduler: &Scheduler, rows: &[usize]) -> Vec<usize> {
+pub fn shuffled(scheduler: &Scheduler, rows: &[usize]) -> Vec<usize> {
     let mut order = Vec::from_iter(rows.iter().copied().filter(|&row| scheduler.is_pending(row)));
     order.shuffle(&mut rand::rng());
     order

@@ -3,6 +3,7 @@
 
 use std::cell::LazyCell;
 
+use super::paired::shuffled;
 use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
 use crate::measure::probe::{Step, StepGroup};
@@ -24,6 +25,12 @@ const TIGHT: f64 = 0.005;
 const TIGHT_ROUNDS: usize = 30;
 /// The hardware's peak rates drift as the steps do, so they are measured again this often.
 const PEAK_INTERVAL: Nanos = Nanos::from_millis(1000);
+
+/// When builds are compared, their models are loaded afresh after this many rounds. Where a model's
+/// pages land changes some kernels' times by several percent, and that must not pass for a change
+/// in the code.
+const ROUNDS_PER_LOAD: usize = 5;
+const LEAST_LOADS: usize = 6;
 
 /// What `profile` does: times a step's kernels.
 #[derive(Clone, Debug)]
@@ -113,10 +120,16 @@ impl ProfileStudy {
         let for_all_rows = |time: Nanos| Nanos(time.0.saturating_mul(group.rigs.len() as u64));
         let deadline = scheduler.now() + for_all_rows(self.budget);
         let mut next_peak = scheduler.now();
-        loop {
-            let rows = scheduler.pending_rows(group);
+        let compares_builds = compares_builds(scheduler, group);
+        for round in 0.. {
+            let mut rows = scheduler.pending_rows(group);
             let is_out_of_time = scheduler.now() >= deadline;
-            let is_done = rows.iter().all(|&row| has_enough(scheduler.record, row, is_out_of_time));
+            let is_done = if compares_builds {
+                let has_all_loads = is_out_of_time && round >= LEAST_LOADS * ROUNDS_PER_LOAD;
+                rows.is_empty() || has_all_loads || round >= MOST_ROUNDS
+            } else {
+                rows.iter().all(|&row| has_enough(scheduler.record, row, is_out_of_time))
+            };
             if is_done || scheduler.now() >= next_peak {
                 scheduler.pause_workers();
                 rows.iter().for_each(|&row| peaks.measure_cpu(scheduler.record, row));
@@ -125,6 +138,13 @@ impl ProfileStudy {
             if is_done {
                 return scheduler.finish(&rows);
             }
+            if compares_builds {
+                if round % ROUNDS_PER_LOAD == 0 {
+                    self.load_afresh(scheduler, group, peaks)?;
+                }
+                // A kernel's time depends a little on which build ran just before.
+                rows = shuffled(scheduler, &rows);
+            }
             for row in rows {
                 if let Err(error) = self.time_steps(scheduler, row, peaks) {
                     scheduler.fail(row, &error)?;
@@ -132,6 +152,22 @@ impl ProfileStudy {
             }
             scheduler.finish_round()?;
         }
+        Ok(())
+    }
+
+    fn load_afresh(&self, scheduler: &mut Scheduler, group: &Group, peaks: &Peaks) -> Result<()> {
+        scheduler.load(group, Reload::Workers);
+        let rows = shuffled(scheduler, &scheduler.pending_rows(group));
+        scheduler.open_in_parallel(&rows)?;
+        for row in shuffled(scheduler, &rows) {
+            if let Err(error) = self.list_kernels(scheduler, row, peaks) {
+                scheduler.fail(row, &error)?;
+                continue;
+            }
+            let profile = profile_of(scheduler.record, row);
+            profile.load_starts.push(profile.bursts.len());
+        }
+        Ok(())
     }
 
     /// Warms the row's rig up and lists its kernels. The first time, that begins the row's profile.
@@ -156,7 +192,15 @@ impl ProfileStudy {
         let mut ceilings = peaks.gpus.clone();
         ceilings.retain(|peak| used_gpus.iter().any(|gpu| gpu.device == peak.device));
         let (phase, steps) = (step.phase, step.count());
-        let profile = Profile { row: index, phase, steps, listing, bursts: Vec::new(), ceilings };
+        let profile = Profile {
+            row: index,
+            phase,
+            steps,
+            listing,
+            bursts: Vec::new(),
+            load_starts: Vec::new(),
+            ceilings,
+        };
         profiles.insert(position, profile);
         Ok(())
     }
@@ -202,6 +246,12 @@ impl Peaks {
             None => known.push(measured),
         }
     }
+}
+
+fn compares_builds(scheduler: &Scheduler, group: &Group) -> bool {
+    let rows =
+        Vec::from_iter(scheduler.pending_rows(group).into_iter().map(|row| scheduler.row(row)));
+    rows.iter().any(|row| rows.iter().any(|other| row.differs_only_in_build_from(other)))
 }
 
 fn profile_of(record: &mut Record, row: usize) -> &mut Profile {

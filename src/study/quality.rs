@@ -55,8 +55,8 @@ fn split_block(text: &str) -> (&str, &str) {
 /// Asks the engine of a row about that row's vocabulary.
 fn ask_vocabulary<C: Call>(scheduler: &mut Scheduler, row: usize, call: C) -> Result<C::Reply> {
     let plan = scheduler.rig(scheduler.rig_of(row));
-    let (model, engine) = (plan.model, plan.settings.engine);
-    scheduler.planner(model, &Settings::new(engine))?.call(call)
+    let Settings { engine, llama_cpp, .. } = plan.settings.clone();
+    scheduler.planner(plan.model, &Settings { llama_cpp, ..Settings::new(engine) })?.call(call)
 }
 
 /// Tokenizes the text as it is needed, so that a long one is never held as tokens.

@@ -129,8 +129,9 @@ impl Sweep {
         }
         let (now, then) = (Machine::detect(), &earlier.machine);
         let is_same_machine = now.cpu == then.cpu && now.usable_cpus == then.usable_cpus;
-        let is_same_build =
-            earlier.builds.iter().all(|build| *build == engine::build(build.engine));
+        // An external build is a part of the rows' settings, which have been compared.
+        let mut bundled = earlier.builds.iter().filter(|build| build.external.is_none());
+        let is_same_build = bundled.all(|build| *build == engine::build(build.engine));
         if !is_same_machine || !is_same_build {
             return Err(Error::Usage(
                 "that record was begun on another CPU or engine build, so its rows would not compare"

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::engine::{self, Features};
+use crate::engine::{self, EngineSpec};
 use crate::record::{LoadSettings, Machine, Settings, Switch};
 use crate::system::default_threads;
 use crate::units::Tokens;
@@ -15,13 +15,13 @@ const GPU_CONTEXT: Tokens = Tokens(4096);
 
 /// Variations of `base` that are worth trying on this machine, and that leave a model's output as it is.
 pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
-    let features = Features::of(base.engine);
+    let features = EngineSpec::of(base).features();
     let mut flash_attention = vec![Switch::Auto];
     if features.switches_flash_attention {
         flash_attention.push(Switch::Off);
     }
     let mut placements = vec![base.load.clone()];
-    if features.fits_placement && engine::has_gpu() && base.load == LoadSettings::default() {
+    if features.can_choose_placement && engine::has_gpu() && base.load == LoadSettings::default() {
         for fit_target in GPU_MARGINS {
             placements.push(LoadSettings {
                 fit_target,

@@ -74,7 +74,9 @@ impl Concern {
             Self::CpuFallback => {
                 "try one type for -ctk and -ctv, or -fa auto; `profile --by device` names the work"
             }
-            Self::WeakBuild => "build with RUSTFLAGS=\"-C target-cpu=native\"",
+            Self::WeakBuild => {
+                "build llm-dyno with RUSTFLAGS=\"-C target-cpu=native\", or your own llama.cpp with -DGGML_NATIVE=ON"
+            }
         }
     }
 }
@@ -261,7 +263,7 @@ fn cpu_fallback(row: &Row) -> Option<String> {
         || row.settings.no_kv_offload
         || load.n_cpu_moe > 0
         || !load.tensor_overrides.is_empty()
-        || load.fits_placement();
+        || load.asks_for_fit();
     let splits = effective.graph_parts?;
     if expects_cpu_work || splits <= TOLERATED_SPLITS_PER_DEVICE * effective.placement.len() {
         return None;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::state::{RigId, WorkerState};
 use crate::engine::{self, Device};
 use crate::error::Result;
+use crate::measure::logits::LogitSample;
 use crate::measure::probe::{self, Probe, Step};
 use crate::measure::quality::Chunk;
 use crate::measure::respond::{self, Assignment, Prompt, Responder, Turn};
@@ -76,7 +77,7 @@ requests! {
     without_arguments: Check, Devices, Fingerprint, Resident;
     with_arguments: Build, Place, Forecast, LeastMemory, Tokenize, Preflight, Open, OpenProbe,
         Assign, Close;
-    on_an_open_rig: Reach, Sample, Slice, Score, Memory, Transient, List, Burst, Reset, Begin,
+    on_an_open_rig: Reach, Sample, Slice, Score, Logits, Memory, Transient, List, Burst, Reset, Begin,
         Advance, Finish, LogitGap;
 }
 
@@ -348,6 +349,21 @@ impl Call for Score {
     fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
         let quality = worker.rigs.get(self.rig)?.score(self.chunk);
         worker.if_model_unchanged(quality)
+    }
+}
+
+/// Gives the logits for a fixed input, by which two builds can be checked against each other.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Logits {
+    pub rig: RigId,
+}
+
+impl Call for Logits {
+    type Reply = LogitSample;
+
+    fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
+        let sample = worker.rigs.get(self.rig)?.sample_logits();
+        worker.if_model_unchanged(sample)
     }
 }
 

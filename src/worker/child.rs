@@ -12,8 +12,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::interrupt::Interrupt;
-use super::protocol::{Hello, MARKER, Reply, VERSION, lines};
+use super::protocol::{Hello, Inspect, MARKER, Reply, VERSION, lines};
 use super::stall::{StallLimit, StallTimer};
+use crate::engine::{Inspection, Libraries};
 use crate::error::{Error, IoContext, Result};
 use crate::native::limits;
 #[cfg(target_os = "linux")]
@@ -37,7 +38,25 @@ pub struct ChildProcess {
 
 impl ChildProcess {
     pub fn start(program: &Path, hello: &Hello, interrupt: &Interrupt) -> Result<Self> {
+        let libraries = hello.llama_cpp.as_ref();
+        let mut child = Self::spawn(program, libraries, hello.verbose)?;
+        child.greet(hello, program, libraries, interrupt)?;
+        Ok(child)
+    }
+
+    /// Has a short-lived worker load a build of llama.cpp, and say what that can do.
+    pub fn inspect(program: &Path, libraries: &Libraries, verbose: bool) -> Result<Inspection> {
+        let mut child = Self::spawn(program, Some(libraries), verbose)?;
+        let question = Inspect { inspect: libraries.clone() };
+        let reply = child.greet(&question, program, Some(libraries), &Interrupt::default())?;
+        serde_json::from_value(reply).map_err(|cause| Error::bad_file(program, cause))
+    }
+
+    fn spawn(program: &Path, libraries: Option<&Libraries>, verbose: bool) -> Result<Self> {
         let mut command = Command::new(program);
+        if let Some(libraries) = libraries {
+            command.env(Libraries::SEARCH_VARIABLE, libraries.search_variable()?);
+        }
         command.arg("worker").env("GGML_NO_BACKTRACE", "1").env("RUST_BACKTRACE", "0");
         // In a process group of its own, the worker does not get the terminal's Ctrl-C. Otherwise
         // the parent could take its death for a failure.
@@ -61,18 +80,28 @@ impl ChildProcess {
                 }
             }
         });
-        let verbose = hello.verbose;
         let log_tail = Some(thread::spawn(move || read_log(stderr, verbose)));
 
-        let mut child =
-            Self { process, requests, replies, log_tail, is_paused: false, is_ahead: false };
-        match child.exchange(hello, interrupt, StallLimit::GREETING) {
-            Ok(_) => Ok(child),
-            Err(Error::Engine(reason) | Error::Stalled(reason)) => Err(Error::bad_file(
-                program,
-                format!("not an llm-dyno of worker protocol {VERSION}: {reason}"),
-            )),
-            Err(other) => Err(other),
+        Ok(Self { process, requests, replies, log_tail, is_paused: false, is_ahead: false })
+    }
+
+    /// Sends the first line. A failure is blamed on the libraries that it names, or else on the program.
+    fn greet(
+        &mut self,
+        greeting: &impl Serialize,
+        program: &Path,
+        libraries: Option<&Libraries>,
+        interrupt: &Interrupt,
+    ) -> Result<Value> {
+        match self.exchange(greeting, interrupt, StallLimit::GREETING) {
+            Err(Error::Engine(reason) | Error::Stalled(reason)) => Err(match libraries {
+                Some(libraries) => Error::bad_file(&libraries.llama, reason),
+                None => Error::bad_file(
+                    program,
+                    format!("not an llm-dyno of worker protocol {VERSION}: {reason}"),
+                ),
+            }),
+            reply => reply,
         }
     }
 
@@ -205,6 +234,11 @@ fn describe(status: ExitStatus) -> String {
     #[cfg(unix)]
     if std::os::unix::process::ExitStatusExt::signal(&status) == Some(libc::SIGKILL) {
         return "was killed (SIGKILL), which the system does when memory runs out".into();
+    }
+    #[cfg(unix)]
+    if std::os::unix::process::ExitStatusExt::signal(&status) == Some(libc::SIGILL) {
+        return "met an instruction that this CPU lacks (SIGILL), so it was built for another CPU"
+            .into();
     }
     format!("ended ({status})")
 }

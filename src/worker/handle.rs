@@ -9,7 +9,7 @@ use super::placement::Placement;
 use super::protocol::{self, Hello};
 use super::stall::StallLimit;
 use super::state::WorkerState;
-use crate::engine::EngineSpec;
+use crate::engine::{EngineSpec, Inspection, Libraries};
 use crate::error::{Error, Result};
 use crate::model::Model;
 
@@ -28,11 +28,27 @@ enum Location {
     Child(ChildProcess),
 }
 
+fn needs_workers() -> Error {
+    Error::Usage("another build of llama.cpp needs `Placement::Workers`".into())
+}
+
+/// Finds out what a build of llama.cpp can do. Fails if it cannot be loaded.
+pub(crate) fn inspect(placement: &Placement, libraries: &Libraries) -> Result<Inspection> {
+    match placement {
+        Placement::Workers { program, verbose } => {
+            ChildProcess::inspect(program, libraries, *verbose)
+        }
+        Placement::InProcess(_) => Err(needs_workers()),
+    }
+}
+
 impl Worker {
+    /// `llama_cpp` has the files of the build that `engine` names, if that is an external one.
     pub fn start(
         placement: &Placement,
         model: &Model,
         engine: &EngineSpec,
+        llama_cpp: Option<&Libraries>,
         interrupt: &Interrupt,
     ) -> Result<Self> {
         let hello = Hello {
@@ -40,6 +56,7 @@ impl Worker {
             model: model.clone(),
             engine: engine.kind(),
             verbose: matches!(placement, Placement::Workers { verbose: true, .. }),
+            llama_cpp: llama_cpp.cloned(),
         };
         let location = match (engine, placement) {
             (EngineSpec::Binary(program, _), _) | (_, Placement::Workers { program, .. }) => {
@@ -48,6 +65,7 @@ impl Worker {
             (EngineSpec::Bundled(kind), Placement::InProcess(make_loader)) => {
                 Location::InProcess(Box::new(WorkerState::new(make_loader(model, *kind))))
             }
+            (EngineSpec::External(_), Placement::InProcess(_)) => return Err(needs_workers()),
         };
         Ok(Self { location, interrupt: interrupt.clone() })
     }

@@ -12,7 +12,7 @@ mod serve;
 mod stall;
 mod state;
 
-pub(crate) use handle::Worker;
+pub(crate) use handle::{Worker, inspect};
 pub use interrupt::Interrupt;
 pub use placement::{LoaderFactory, Placement};
 pub use serve::serve;

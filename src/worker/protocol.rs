@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::engine::Libraries;
 use crate::error::Error;
 use crate::model::Model;
 use crate::record::EngineKind;
@@ -22,6 +23,15 @@ pub struct Hello {
     pub model: Model,
     pub engine: EngineKind,
     pub verbose: bool,
+    /// The build of llama.cpp to load in place of the bundled one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub llama_cpp: Option<Libraries>,
+}
+
+/// Takes the place of [`Hello`], to ask a worker what a build of llama.cpp can do.
+#[derive(Serialize, Deserialize)]
+pub struct Inspect {
+    pub inspect: Libraries,
 }
 
 pub type Reply = Result<serde_json::Value, Failure>;

@@ -7,9 +7,9 @@ use std::thread;
 use serde_json::Value;
 
 use super::calls::Request;
-use super::protocol::{Failure, Hello, MARKER, Reply, VERSION, lines};
+use super::protocol::{Failure, Hello, Inspect, MARKER, Reply, VERSION, lines};
 use super::state::WorkerState;
-use crate::engine;
+use crate::engine::{self, Inspection};
 use crate::error::{Error, Result};
 use crate::native::{log, system};
 
@@ -39,18 +39,25 @@ pub fn serve() -> ! {
     system::exit_now()
 }
 
-/// The first line must be a `Hello`, which creates the state. Every later one is a call.
+/// The first line is a `Hello`, which creates the state, or an `Inspect`. Every later one is a call.
 fn answer(state: &mut Option<WorkerState>, line: &str) -> Result<Value> {
     let other_version = || Error::Engine("the worker is another version of llm-dyno".into());
     if let Some(state) = state {
         let request: Request = serde_json::from_str(line).map_err(|_| other_version())?;
         return request.run(state);
     }
+    if let Ok(Inspect { inspect }) = serde_json::from_str(line) {
+        engine::load_llama_cpp(&inspect)?;
+        return Ok(serde_json::json!(Inspection::of_this_process()));
+    }
     let hello: Hello = serde_json::from_str(line).map_err(|_| other_version())?;
     if hello.protocol != VERSION {
         return Err(other_version());
     }
     log::set_verbose(hello.verbose);
+    if let Some(libraries) = &hello.llama_cpp {
+        engine::load_llama_cpp(libraries)?;
+    }
     *state = Some(WorkerState::new(engine::loader(&hello.model, hello.engine)));
     Ok(Value::Null)
 }

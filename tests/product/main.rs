@@ -6,8 +6,14 @@ mod applied;
 mod architecture;
 mod bad_input;
 mod bench;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod bisect;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod builds;
 mod caches;
 mod compare;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod conda_builds;
 mod conversion;
 mod crafted;
 #[cfg(target_os = "linux")]
@@ -39,6 +45,8 @@ mod rpc;
 mod run;
 #[cfg(target_os = "linux")]
 mod saving;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod small_checkout;
 mod snapshots;
 mod speculation;
 mod support;

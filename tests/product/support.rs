@@ -112,6 +112,7 @@ impl Sandbox {
             .env("DYNO_CACHE", self.path("cache"))
             .env("HF_HOME", self.path("hf"))
             .env("OLLAMA_MODELS", self.path("ollama"));
+        command.env_remove("DYNO_LLAMA_CPP");
         command.env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "*").envs(self.variables.clone());
         command
     }

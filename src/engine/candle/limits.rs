@@ -112,6 +112,9 @@ fn check_context_settings(settings: &Settings, limits: Limits) -> Result<()> {
 }
 
 fn check_load_settings(load: &LoadSettings) -> Result<()> {
+    if !load.fields.is_empty() {
+        return candle_has_no("parameters to set by name (--set)");
+    }
     let default = LoadSettings::default();
     if load.load_mode != default.load_mode
         || load.lazy_mode != default.lazy_mode
@@ -120,7 +123,7 @@ fn check_load_settings(load: &LoadSettings) -> Result<()> {
     {
         return candle_has_no("load options (-lm, -mmp, -dio, -lzm, --repack, --numa)");
     }
-    if load.n_cpu_moe > 0 || !load.tensor_overrides.is_empty() || load.fits_placement() {
+    if load.n_cpu_moe > 0 || !load.tensor_overrides.is_empty() || load.asks_for_fit() {
         return candle_has_no("tensor placement (-ncmoe, -ot, -fitt, -fitc)");
     }
     if load.split_mode != default.split_mode

@@ -36,5 +36,10 @@ pub fn build() -> EngineBuild {
             instructions.push(feature.to_uppercase());
         }
     }
-    EngineBuild { engine: EngineKind::Candle, version: "candle 0.11.1".into(), instructions }
+    EngineBuild {
+        engine: EngineKind::Candle,
+        version: "candle 0.11.1".into(),
+        instructions,
+        external: None,
+    }
 }

@@ -57,14 +57,16 @@ impl CacheLayout {
 fn kv_cells_from_log(log: &str) -> Option<Vec<Tokens>> {
     let mut caches = Vec::new();
     for line in log.lines() {
-        if line.starts_with("llama_kv_cache: size = ") {
+        // Older builds call it llama_kv_cache_unified.
+        if line.starts_with("llama_kv_cache") && line.contains(": size = ") {
             let (before_cells, _) = line.split_once(" cells")?;
             let (_, number) = before_cells.rsplit_once('(')?;
             caches.push(Tokens(number.trim().parse().ok()?));
         }
     }
     // We know a full cache and a window's cache. Sparse attention adds one for its "indexer".
-    if caches.len() > 2 || log.contains("indexer") {
+    // ik_llama.cpp, whose format we do not know, logs a "KV self size".
+    if caches.len() > 2 || log.contains("indexer") || log.contains("KV self size") {
         return None;
     }
     Some(caches)

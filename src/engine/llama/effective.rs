@@ -3,7 +3,7 @@
 use super::memory;
 use crate::native::context::Context;
 use crate::native::threads;
-use crate::record::{Effective, Settings, Switch};
+use crate::record::{Effective, Settings};
 use crate::units::Bytes;
 
 /// `weights_in_file` is the size of the weights in the GGUF.
@@ -26,22 +26,16 @@ pub fn effective_settings(
         n_ctx: Some(context.capacity()),
         n_ubatch: Some(context.ubatch()),
         n_threads: threads::granted(context.threads()),
-        flash_attn: uses_flash_attention(asked.flash_attn, context.creation_log()),
+        flash_attn: context.uses_flash_attention(),
         type_k,
         type_v,
         compute_type: "f32".into(),
         placement: memory::placement(context, weights_in_file),
-        graph_parts: Some(context.graph_parts()),
+        graph_parts: context.graph_parts(),
         ignored_window: None,
         scratch_offset_bytes: context.scratch_offset(),
         keeps_no_cache: !context.has_cache() || model.traits().encoder_only,
         load_mode,
         unapplied,
     }
-}
-
-/// llama.cpp turns flash attention off where it is not supported, and says so only in its log.
-fn uses_flash_attention(asked: Switch, log: &str) -> bool {
-    let turned_off = log.contains("forcing off") || log.contains("Flash Attention not supported");
-    asked != Switch::Off && !turned_off
 }

@@ -3,7 +3,7 @@
 use crate::engine::backends;
 use crate::error::{Error, Result};
 use crate::native::context::Context;
-use crate::native::threads;
+use crate::native::{backend, threads};
 use crate::record::Settings;
 use crate::units::Tokens;
 
@@ -12,14 +12,9 @@ const MAX_SEQUENCES: u32 = 256;
 
 /// Fails for settings that this build or this machine cannot follow.
 pub fn check_settings(settings: &Settings) -> Result<()> {
-    for device in settings.load.devices.iter().flatten() {
-        // On a Mac, llama.cpp has Metal whether the Cargo feature is on or not.
-        let is_always_built = cfg!(target_os = "macos") && device.starts_with("MTL");
-        if !is_always_built {
-            backends::require_feature(device)?;
-        }
+    if backend::is_bundled() {
+        check_bundled(settings)?;
     }
-    backends::refuse_silent_fallback(&settings.load)?;
     threads::check(settings)?;
 
     // A step of decode puts one token of every sequence in the same batch.
@@ -30,6 +25,24 @@ pub fn check_settings(settings: &Settings) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+/// The bundled build has the back ends of this program's Cargo features.
+fn check_bundled(settings: &Settings) -> Result<()> {
+    if let Some(build) = &settings.llama_cpp {
+        return Err(Error::Usage(format!(
+            "the settings name the build {}, but this process runs the bundled llama.cpp",
+            build.label
+        )));
+    }
+    for device in settings.load.devices.iter().flatten() {
+        // On a Mac, llama.cpp has Metal whether the Cargo feature is on or not.
+        let is_always_built = cfg!(target_os = "macos") && device.starts_with("MTL");
+        if !is_always_built {
+            backends::require_feature(device)?;
+        }
+    }
+    backends::refuse_silent_fallback(&settings.load)
 }
 
 /// Fails if llama.cpp would abort when each sequence is fed `count` tokens at `position`.

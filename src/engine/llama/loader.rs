@@ -11,9 +11,10 @@ use crate::engine::traits::{Engine, Loader, Observed, Speculative};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::model::Model;
+use crate::native::api::lacks;
 use crate::native::context::Context;
 use crate::native::graph::GraphHooks;
-use crate::native::model::{Allocation, Model as Weights, fit};
+use crate::native::model::{Allocation, Model as Weights, fit, has_dry_runs};
 use crate::native::vocabulary::Vocabulary;
 use crate::native::{backend, threads};
 use crate::record::{Drafting, Format, LoadSettings, Memory, Settings, Speculation, Test};
@@ -74,6 +75,9 @@ impl LlamaLoader {
 
     /// Returns the loaded weights if they suit, and otherwise loads the model again.
     fn weights(&mut self, settings: &LoadSettings, allocation: Allocation) -> Result<Rc<Weights>> {
+        // An older build cannot leave the weights out.
+        let is_dry_run = matches!(allocation, Allocation::DryRun | Allocation::SizesOnly);
+        let allocation = if is_dry_run && !has_dry_runs() { Allocation::Real } else { allocation };
         let weights = match self.loaded.take() {
             Some(loaded) if loaded.suits(settings, allocation) => loaded.weights,
             unsuitable => {
@@ -95,7 +99,9 @@ impl LlamaLoader {
         {
             return Ok(loaded.weights.clone());
         }
-        self.weights(&LoadSettings::default(), Allocation::DryRun)
+        let allocation =
+            if has_dry_runs() { Allocation::DryRun } else { Allocation::VocabularyOnly };
+        self.weights(&LoadSettings::default(), allocation)
     }
 
     /// Does the steps that all ways of opening an engine share. They differ in `new_context`.
@@ -124,10 +130,11 @@ impl Loader for LlamaLoader {
                 "llama.cpp reads GGUF; convert it with `Store::for_engine`",
             ));
         }
-        if self.check_cache_path().exists() {
+        // A version does not identify a user's build, so only the bundled one's check is remembered.
+        if backend::is_bundled() && self.check_cache_path().exists() {
             return Ok(());
         }
-        let weights = match self.weights(&LoadSettings::default(), Allocation::DryRun) {
+        let weights = match self.any_weights() {
             Ok(weights) => weights,
             Err(Error::Engine(reason)) => {
                 return Err(Error::bad_file(&path, format!("llama.cpp cannot load it: {reason}")));
@@ -136,6 +143,9 @@ impl Loader for LlamaLoader {
         };
         if weights.traits().encoder_decoder {
             return Err(Error::bad_file(&path, "encoder-decoder models are not supported"));
+        }
+        if !backend::is_bundled() {
+            return Ok(());
         }
         // If the cache file cannot be written, the only cost is that the next run checks again.
         let _ = files::write_json_lazily(
@@ -152,7 +162,7 @@ impl Loader for LlamaLoader {
 
     fn place(&mut self, settings: &Settings, capacity: Tokens) -> Result<LoadSettings> {
         // Only `-fitt` and `-fitc` ask llama.cpp to choose which layers go to which device.
-        if !settings.load.fits_placement() {
+        if !settings.load.asks_for_fit() {
             return Ok(settings.load.clone());
         }
         let fitted = fit(&self.model.files.weights, settings, capacity)?;
@@ -164,6 +174,9 @@ impl Loader for LlamaLoader {
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>> {
         limits::check_settings(settings)?;
         let weights = self.weights(&settings.load, Allocation::SizesOnly)?;
+        if weights.allocation().has_weights() {
+            memory::refuse_if_too_large(&weights, settings, test.context())?;
+        }
         let context = Context::new(weights, settings, test.context())?;
         limits::check_room(&context, test.n_depth, test.n_prompt)?;
         if context.has_cache() {
@@ -194,6 +207,9 @@ impl Loader for LlamaLoader {
     }
 
     fn check_speculation(&mut self, mode: Speculation) -> Result<()> {
+        if mode == Speculation::Mtp && !backend::is_bundled() {
+            return Err(lacks("--speculate mtp", "a C interface for drafting"));
+        }
         if mode == Speculation::Mtp && !self.any_weights()?.traits().has_heads {
             let problem = "it has no MTP heads (NextN layers), which --speculate mtp needs";
             return Err(Error::bad_file(self.model.files.path(), problem));

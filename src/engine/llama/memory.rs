@@ -3,12 +3,15 @@
 //! In this file, `weights_in_file` is the size of the weights in the GGUF.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::native::backend;
 use crate::native::buffers::BufferUse;
 use crate::native::context::{CACHE_STEP, Context};
-use crate::record::{DeviceMemory, Memory, Placed, Settings};
+use crate::native::model::Model as Weights;
+use crate::record::{CPU, DeviceMemory, Memory, Placed, Settings};
+use crate::system::HostMemory;
 use crate::units::{Bytes, Tokens};
 
 /// The sizes of all buffers on one device.
@@ -98,6 +101,33 @@ pub fn by_device(context: &Context, settings: &Settings, weights_in_file: Bytes)
         });
     }
     Ok(Memory { n_ctx: context.capacity(), devices })
+}
+
+/// For a build without dry runs, which learns a context's size only by allocating it: fails if that
+/// would exhaust the main memory. A context an eighth as large shows what the cache will take.
+pub fn refuse_if_too_large(
+    weights: &Rc<Weights>,
+    settings: &Settings,
+    capacity: Tokens,
+) -> Result<()> {
+    const FACTOR: u32 = 8;
+    const SMALLEST_TRIAL: Tokens = Tokens(512);
+    let trial_capacity = Tokens(capacity.0 / FACTOR);
+    if trial_capacity < SMALLEST_TRIAL {
+        return Ok(());
+    }
+    refuse_if_too_large(weights, settings, trial_capacity)?;
+    let trial =
+        Totals::on(CPU, &Context::new(weights.clone(), settings, trial_capacity)?.buffers());
+    let (needed, available) =
+        (Bytes(trial.cache.0 * u64::from(FACTOR)), HostMemory::read().available);
+    if needed > available {
+        return Err(Error::Engine(format!(
+            "a cache of {capacity} tokens would take about {needed} of memory, and {available} is \
+             available; this build can size a context only by allocating it"
+        )));
+    }
+    Ok(())
 }
 
 /// Returns the buffers of a short-lived context of `capacity` tokens on the same model.

@@ -3,6 +3,7 @@
 mod cache_layout;
 mod effective;
 mod fast_fill;
+mod inspection;
 mod kernel_work;
 mod kernels;
 mod limits;
@@ -17,6 +18,7 @@ mod state;
 mod stored_tensor;
 
 pub use crate::native::matmul::GgmlMatmuls;
+pub use inspection::Inspection;
 pub use loader::LlamaLoader;
 
 use crate::native::backend;
@@ -28,5 +30,6 @@ pub fn build() -> EngineBuild {
         engine: EngineKind::Llama,
         version: backend::version(),
         instructions: backend::instructions(),
+        external: None,
     }
 }

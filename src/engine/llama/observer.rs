@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::kernels::{GraphKernel, list_kernels};
 use crate::engine::observer::Observer;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::native::graph::{GraphHooks, Watching};
 use crate::record::{Kernel, Listing, Method};
 use crate::units::{Bytes, Tokens};
@@ -17,13 +17,16 @@ use crate::units::{Bytes, Tokens};
 pub struct GraphObserver {
     /// The callbacks that are installed in the engine's context.
     hooks: Rc<GraphHooks>,
-    is_cpu_only: bool,
 }
 
 impl GraphObserver {
     pub fn new(hooks: Rc<GraphHooks>, is_cpu_only: bool) -> Self {
         hooks.uses_ticks.set(is_cpu_only);
-        Self { hooks, is_cpu_only }
+        Self { hooks }
+    }
+
+    fn uses_ticks(&self) -> bool {
+        self.hooks.uses_ticks.get()
     }
 }
 
@@ -34,23 +37,28 @@ impl Observer for GraphObserver {
     }
 
     fn finish_kernel_list(&mut self, _positions: Range<Tokens>) -> Result<Listing> {
-        let recording = self.hooks.stop();
+        let mut recording = self.hooks.stop();
+        // Older builds tick after every node, even after a view, for which they only wait.
+        if self.uses_ticks() && recording.ticks == recording.nodes.len() {
+            recording.nodes.iter_mut().for_each(|node| node.is_computed = true);
+        }
         // The CPU back end fuses some pairs of nodes into one kernel, unless the environment
         // variable `GGML_CPU_DISABLE_FUSION` turns that off. The list must match what really ran,
         // so fusion is inferred from the counts: with it, there are fewer ticks than computed nodes.
         let computed_nodes = recording.nodes.iter().filter(|node| node.is_computed).count();
-        let has_fusion = self.is_cpu_only && recording.ticks < computed_nodes;
-        let listed = list_kernels(&recording.nodes, has_fusion);
+        let has_fusion = self.uses_ticks() && recording.ticks < computed_nodes;
+        let mut listed = list_kernels(&recording.nodes, has_fusion);
         let bytes = bytes_read(&listed);
 
-        if !self.is_cpu_only {
+        // A build may fuse by rules that we do not know, or give some nodes to a BLAS library. Its
+        // ticks then cannot be matched with kernels.
+        if self.uses_ticks() && listed.len() != recording.ticks {
+            self.hooks.uses_ticks.set(false);
+            listed = list_kernels(&recording.nodes, false);
+        }
+        if !self.uses_ticks() {
             let kernels = Kernel::with_gaps(listed.into_iter().map(|entry| entry.kernel));
             return Ok(Listing { method: Method::Synchronized, kernels, bytes });
-        }
-        if listed.len() != recording.ticks {
-            let problem =
-                format!("{} kernels are listed, and {} ran", listed.len(), recording.ticks);
-            return Err(Error::Check(problem));
         }
         // The time before each graph and after the last one gets entries of its own.
         let mut kernels = Vec::new();
@@ -65,7 +73,7 @@ impl Observer for GraphObserver {
     }
 
     fn start_timing(&mut self, kernel_count: usize) -> Result<()> {
-        let watching = if self.is_cpu_only { Watching::Ticks } else { Watching::EachNode };
+        let watching = if self.uses_ticks() { Watching::Ticks } else { Watching::EachNode };
         self.hooks.start(watching, kernel_count);
         Ok(())
     }

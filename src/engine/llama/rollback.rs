@@ -50,24 +50,30 @@ impl Mark {
     }
 }
 
-/// Copies the part of a sequence that later tokens overwrite, or the whole sequence if we cannot
-/// parse that part.
+/// Copies the part of a sequence that later tokens overwrite, or the whole sequence if the build
+/// cannot save that part or we cannot parse it.
 fn copy_sequence(
     context: &mut Context,
     layout: &CacheLayout,
     sequence: u32,
     position: Tokens,
 ) -> Result<SequenceCopy> {
-    let saved = context.save(sequence, StatePart::Overwritten)?;
-    let Some(state) = layout.parse(&saved, StatePart::Overwritten) else {
-        let bytes = context.save(sequence, StatePart::Whole)?;
-        return Ok(SequenceCopy { part: StatePart::Whole, bytes });
-    };
-    // llama.cpp saves only the cells that are still inside the window. In a real run, the older
-    // cells stay in the ring buffer and cost attention time, so the copy is padded to include them.
-    let mut padded = Vec::new();
-    state.write(position, |bytes| padded.extend_from_slice(bytes));
-    Ok(SequenceCopy { part: StatePart::Overwritten, bytes: padded })
+    let mut saved = Vec::new();
+    for part in [StatePart::Overwritten, StatePart::Whole] {
+        if matches!(part, StatePart::Overwritten) && !context.can_save_less_than_whole(sequence) {
+            continue;
+        }
+        saved = context.save(sequence, part)?;
+        if let Some(state) = layout.parse(&saved, part) {
+            // llama.cpp saves only the cells that are still inside the window. In a real run, the
+            // older cells stay in the ring buffer and cost attention time, so the copy is padded to
+            // include them.
+            let mut padded = Vec::new();
+            state.write(position, |bytes| padded.extend_from_slice(bytes));
+            return Ok(SequenceCopy { part, bytes: padded });
+        }
+    }
+    Ok(SequenceCopy { part: StatePart::Whole, bytes: saved })
 }
 
 /// The position before a draft, to which speculative decoding can roll back.

@@ -1,7 +1,8 @@
 //! Parses a sequence's state as llama.cpp saves it, and writes that state again for another depth.
 //!
-//! The format is that of `llama_kv_cache::state_write` in the pinned version of llama.cpp. A cell is
-//! the place of one token in a KV cache. Numbers are u32 in the machine's byte order, unless stated.
+//! The format is that of `llama_kv_cache::state_write`. Older builds leave out some of its parts, as
+//! `Format` describes. A cell is the place of one token in a KV cache. Numbers are u32 in the
+//! machine's byte order, unless stated.
 //!
 //! ```text
 //! magic number, sequence id
@@ -34,10 +35,31 @@ pub struct Shape<'a> {
     pub spatial: bool,
 }
 
+/// The parts of the format that llama.cpp has added over time.
+#[derive(Clone, Copy)]
+struct Format {
+    has_magic: bool,
+    has_streams: bool,
+    has_rotation_sizes: bool,
+    /// How many of x, y and the token each cell of a vision model has.
+    spatial_numbers: usize,
+}
+
+/// The formats, from the newest to the oldest. A state does not say which it has, but it parses to
+/// its very end in only one of them.
+const FORMATS: [Format; 6] = [
+    Format { has_magic: true, has_streams: true, has_rotation_sizes: true, spatial_numbers: 3 },
+    Format { has_magic: true, has_streams: true, has_rotation_sizes: false, spatial_numbers: 3 },
+    Format { has_magic: true, has_streams: true, has_rotation_sizes: false, spatial_numbers: 2 },
+    Format { has_magic: false, has_streams: true, has_rotation_sizes: false, spatial_numbers: 2 },
+    Format { has_magic: false, has_streams: true, has_rotation_sizes: false, spatial_numbers: 0 },
+    Format { has_magic: false, has_streams: false, has_rotation_sizes: false, spatial_numbers: 0 },
+];
+
 /// A saved state, cut into the pieces that depend on the depth and those that do not.
 pub struct State<'a> {
     pieces: Vec<Piece<'a>>,
-    spatial: bool,
+    format: Format,
 }
 
 enum Piece<'a> {
@@ -54,6 +76,7 @@ enum Piece<'a> {
 
 /// Each method returns `None` if the bytes end early or do not match the format.
 struct Parser<'a> {
+    format: Format,
     rest: &'a [u8],
     pieces: Vec<Piece<'a>>,
 }
@@ -78,30 +101,32 @@ impl<'a> Parser<'a> {
         self.keep().map(u32::from_ne_bytes)
     }
 
-    fn kv_cache(&mut self, capacity: Tokens, spatial: bool) -> Option<()> {
-        let streams = self.keep_u32()?;
+    fn kv_cache(&mut self, capacity: Tokens) -> Option<()> {
+        let streams = if self.format.has_streams { self.keep_u32()? } else { 1 };
         for _ in 0..streams {
             // The streams of the other sequences are saved with 0 cells.
             if self.rest.starts_with(&0u32.to_ne_bytes()) {
                 self.keep_u32()?;
             } else {
-                self.stream(capacity, spatial)?;
+                self.stream(capacity)?;
             }
         }
         Some(())
     }
 
-    fn stream(&mut self, capacity: Tokens, spatial: bool) -> Option<()> {
+    fn stream(&mut self, capacity: Tokens) -> Option<()> {
         let cells = self.take_u32()? as usize;
         let mut positions = Vec::new();
         for _ in 0..cells {
-            positions.push(self.cell(spatial)?);
+            positions.push(self.cell()?);
         }
         self.pieces.push(Piece::Cells { positions, capacity });
 
         let values_are_transposed = self.keep_u32()? == 1;
         let layers = self.keep_u32()?;
-        let _rotation_sizes: [u8; 8] = self.keep()?;
+        if self.format.has_rotation_sizes {
+            let _rotation_sizes: [u8; 8] = self.keep()?;
+        }
         // The keys of all layers come first, and are never transposed. The values follow.
         for is_transposed in [false, values_are_transposed] {
             for _ in 0..layers {
@@ -112,15 +137,13 @@ impl<'a> Parser<'a> {
     }
 
     /// Returns the cell's position.
-    fn cell(&mut self, spatial: bool) -> Option<u32> {
+    fn cell(&mut self) -> Option<u32> {
         let position = self.take_u32()?;
         let sequence_count = self.take_u32()?;
         if sequence_count != 1 {
             return None;
         }
-        if spatial {
-            let _x_y_and_token = self.take(12)?;
-        }
+        let _x_y_and_token = self.take(4 * self.format.spatial_numbers)?;
         let _sequence_id = self.take_u32()?;
         Some(position)
     }
@@ -162,10 +185,23 @@ impl<'a> Parser<'a> {
 impl<'a> State<'a> {
     /// Returns `None` unless the bytes are exactly a state of this shape.
     pub fn parse(bytes: &'a [u8], shape: Shape) -> Option<Self> {
-        let mut parser = Parser { rest: bytes, pieces: Vec::new() };
-        let _magic_and_sequence_id: [u8; 8] = parser.keep()?;
+        FORMATS.into_iter().find_map(|format| Self::parse_as(format, bytes, shape))
+    }
+
+    fn parse_as(mut format: Format, bytes: &'a [u8], shape: Shape) -> Option<Self> {
+        const MAGIC: u32 = 0xaf14_3cd8;
+        if !shape.spatial {
+            format.spatial_numbers = 0;
+        }
+        let mut parser = Parser { format, rest: bytes, pieces: Vec::new() };
+        if format.has_magic != bytes.starts_with(&MAGIC.to_ne_bytes()) {
+            return None;
+        }
+        if format.has_magic {
+            let _magic_and_sequence_id: [u8; 8] = parser.keep()?;
+        }
         for &capacity in shape.caches {
-            parser.kv_cache(capacity, shape.spatial)?;
+            parser.kv_cache(capacity)?;
         }
         if shape.recurrent {
             parser.recurrent_state()?;
@@ -173,7 +209,7 @@ impl<'a> State<'a> {
         if !parser.rest.is_empty() {
             return None;
         }
-        Some(Self { pieces: parser.pieces, spatial: shape.spatial })
+        Some(Self { pieces: parser.pieces, format })
     }
 
     /// Passes a new state to `emit`, a few bytes at a time. The new state has every cell that
@@ -214,10 +250,9 @@ impl<'a> State<'a> {
         emit(&(positions.len() as u32).to_ne_bytes());
         for position in positions {
             emit(bytemuck::cast_slice(&[position, SEQUENCE_COUNT]));
-            if self.spatial {
-                // In text, x and y are both equal to the position.
-                emit(bytemuck::cast_slice(&[position, position, NO_TOKEN]));
-            }
+            // In text, x and y are both equal to the position.
+            let x_y_and_token = [position, position, NO_TOKEN];
+            emit(bytemuck::cast_slice(&x_y_and_token[..self.format.spatial_numbers]));
             emit(&SEQUENCE_ID.to_ne_bytes());
         }
     }
@@ -251,14 +286,14 @@ mod tests {
         fn saved_states() {
             // This state has two cells in one layer, with V transposed. Every 7 is arbitrary data.
             let numbers: [&[u32]; 8] = [
-                &[0, 0],          // magic number, sequence id
-                &[1, 2],          // streams, cells
-                &[0, 1, 0],       // the cell at position 0
-                &[1, 1, 0],       // the cell at position 1
-                &[1, 1, 0, 0],    // V is transposed, layers, sizes of rotations
-                &[0, 4, 0, 7, 7], // K
-                &[0, 4, 1, 7, 7], // V
-                &[1, 1, 7],       // the recurrent state
+                &[0xaf14_3cd8, 0], // magic number, sequence id
+                &[1, 2],           // streams, cells
+                &[0, 1, 0],        // the cell at position 0
+                &[1, 1, 0],        // the cell at position 1
+                &[1, 1, 0, 0],     // V is transposed, layers, sizes of rotations
+                &[0, 4, 0, 7, 7],  // K
+                &[0, 4, 1, 7, 7],  // V
+                &[1, 1, 7],        // the recurrent state
             ];
             let seed: Vec<u8> = bytemuck::cast_slice(&numbers.concat()).to_vec();
             let shape = Shape { caches: &[Tokens(8)], recurrent: true, spatial: false };

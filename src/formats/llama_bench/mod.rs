@@ -10,7 +10,7 @@ mod write_csv;
 mod write_sql;
 
 pub(crate) use headings::HEADINGS;
-pub(crate) use write::{conditions, cpu_mask};
+pub(crate) use write::{conditions, cpu_mask, external_build};
 pub use write::{row_fields, rows, settings};
 pub use write_csv::csv;
 pub use write_sql::sql;

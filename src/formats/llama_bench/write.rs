@@ -20,6 +20,7 @@ pub fn row_fields(record: &Record, row: &Row) -> Fields {
         settings(row),
         times(row),
         additions(record, row),
+        external_build(record, row),
         conditions(record, row),
     ])
 }
@@ -34,6 +35,7 @@ fn build_and_model(record: &Record, row: &Row) -> Value {
         None => format!("{} {}", facts.architecture, facts.quant),
     };
     json!({
+        // For a user's own build, `external_build` replaces these two.
         "build_commit": record.build_for(row).map(|build| &build.version),
         "build_number": null,
         "cpu_info": record.machine.cpu,
@@ -44,6 +46,30 @@ fn build_and_model(record: &Record, row: &Row) -> Value {
         "model_size": facts.weight_bytes(),
         "model_n_params": facts.n_params,
     })
+}
+
+/// Returns the fields that name a user's own build of llama.cpp, and the values of `--set`. A record
+/// without either gets none. Otherwise all its rows get them, since CSV needs the same in each row.
+pub fn external_build(record: &Record, row: &Row) -> Value {
+    let mut fields = json!({});
+    if record.builds.iter().any(|build| build.external.is_some()) {
+        let build = record.build_for(row);
+        let external = build.and_then(|build| build.external.as_ref());
+        fields = json!({
+            "build_commit": match external {
+                Some(external) => external.commit.as_ref(),
+                None => build.map(|build| &build.version),
+            },
+            "build_number": external.and_then(|external| external.number),
+            "build_label": row.settings.build_label(),
+            "build_sha256": external.map(|external| external.name.sha256),
+            "build_backends": external.map(|external| external.backends.join(",")),
+        });
+    }
+    if !row.settings.load.fields.is_empty() {
+        fields["set"] = json!(row.settings.load.fields_text());
+    }
+    fields
 }
 
 fn gpu_names(effective: &Effective) -> String {

@@ -13,6 +13,7 @@ use super::token_sampler::TokenSampler;
 use crate::engine::{Engine, Speculative};
 use crate::error::{Error, Result};
 use crate::measure::checks::check_position;
+use crate::native::grammar::Grammar;
 use crate::record::{Costs, Drafts, FinishReason, Transcript};
 use crate::units::{Nanos, Sha256, Tokens};
 
@@ -187,7 +188,7 @@ impl Generation {
             && sampler.grammar.is_none()
             && !reply.is_still_reasoning()
         {
-            sampler.grammar = Some(vocabulary.grammar(&schema.to_string())?);
+            sampler.grammar = Some(Grammar::of_schema(vocabulary, &schema.to_string())?);
             self.costs.grammar_setup_ns += self.clock.lap();
         }
 

@@ -4,6 +4,7 @@ use super::prompt::{Prompt, PromptBuilder};
 use crate::engine::{self, Loader, Vocabulary};
 use crate::error::{Error, Result};
 use crate::model::Model;
+use crate::native::grammar::Grammar;
 use crate::record::{Request, Speculation};
 
 /// Models of one family pad their vocabularies to different sizes. Like llama.cpp, we accept a draft
@@ -24,7 +25,7 @@ pub fn preflight(
         loader.check_speculation(mode)?;
     }
     if let Some(schema) = &builder.request.json_schema {
-        builder.vocabulary.grammar(&schema.to_string())?;
+        Grammar::of_schema(&builder.vocabulary, &schema.to_string())?;
     }
     if let Some(draft_model) = draft_model {
         check_draft_model(draft_model, &builder.vocabulary)?;

@@ -10,7 +10,7 @@ use llama_cpp_2::token::data_array::LlamaTokenDataArray;
 use crate::engine::Vocabulary;
 use crate::error::{Error, Result};
 use crate::measure::checks::check_finite;
-use crate::native::vocabulary::Grammar;
+use crate::native::grammar::Grammar;
 use crate::record::Samplers;
 use crate::units::Nanos;
 
@@ -92,7 +92,7 @@ impl TokenSampler {
         if !grammar.allows(token) {
             self.reset_candidates(logits);
             // This gives every token that the grammar forbids a logit of minus infinity.
-            grammar.restrict(&mut self.candidates);
+            grammar.restrict(&mut self.candidates.data);
             self.candidates.data.retain(|candidate| candidate.logit().is_finite());
             if self.candidates.data.is_empty() {
                 return Err(Error::Engine("the schema allows no token of this model here".into()));

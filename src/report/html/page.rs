@@ -206,7 +206,7 @@ fn facts_of_record(record: &Record) -> Vec<(&'static str, String)> {
         facts.push(("system", os.clone()));
     }
     for build in &record.builds {
-        facts.push(("engine", format!("{}: {}", build.version, build.instructions.join(" "))));
+        facts.push(("engine", build.summary()));
     }
     for model in &record.models {
         let name = model.facts.marked(&model.name);

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::changes::{BuildChanges, build_changes};
 use super::kernel_sets::{
     KernelSet, differences, facets_for_one, facets_for_several, slowest_first,
 };
@@ -22,18 +23,42 @@ pub fn json(record: &Record, by: &[Facet]) -> Fields {
     };
     top.insert("others".into(), Value::from_iter(objects));
 
+    let all = Vec::from_iter(profiles.iter().map(|(_label, breakdown)| breakdown));
     let mut side_by_side = Vec::new();
     if profiles.len() > 1 {
         let by = facets_for_several(by);
-        for difference in differences(&profiles, by) {
+        for difference in differences(&all, by) {
             let mut object = facet_fields(&difference.set, by);
             object["time_ns"] = json!(difference.times_ns);
             side_by_side.push(object);
         }
     }
     top.insert("differences".into(), side_by_side.into());
+    let changes = build_changes(&all, by);
+    if !changes.is_empty() {
+        top.insert("changes".into(), changes.iter().flat_map(change_fields).collect());
+    }
     top.insert("errors".into(), notes::errors(record).into());
     top
+}
+
+fn change_fields(changes: &BuildChanges) -> Vec<Fields> {
+    let mut objects = Vec::new();
+    for kernel in &changes.kernels {
+        let (low, high) = kernel.ratio.and_then(|ratio| ratio.interval).unzip();
+        let figures = json!({
+            "baseline": changes.baseline.row.settings.build_label(),
+            "build": changes.build.row.settings.build_label(),
+            "n_depth": changes.build.row.test.n_depth,
+            "time_ns": kernel.difference.times_ns,
+            "ratio": kernel.ratio.map(|ratio| ratio.value),
+            "ratio_ci_low": low,
+            "ratio_ci_high": high,
+            "verdict": kernel.verdict(),
+        });
+        objects.push(merged([facet_fields(&kernel.difference.set, changes.by), figures]));
+    }
+    objects
 }
 
 fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Fields {
@@ -76,7 +101,12 @@ fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Field
         "ceilings": profile.ceilings,
         "kernels": Vec::from_iter(sets.iter().map(|set| kernel_set_fields(set, observed_ns))),
     });
-    merged([own, llama_bench::settings(row), llama_bench::conditions(record, row)])
+    merged([
+        own,
+        llama_bench::external_build(record, row),
+        llama_bench::settings(row),
+        llama_bench::conditions(record, row),
+    ])
 }
 
 /// `observed_ns` is the time of all the step's kernels together.

@@ -65,12 +65,16 @@ impl KernelSet<'_> {
     }
 }
 
-/// Sorts a step's kernels into sets. A set's key is the JSON text of its values in the facets.
+/// The key of the set that a kernel belongs to. It is the JSON text of its values in the facets.
+pub fn set_key(kernel: &Kernel, by: &[Facet]) -> String {
+    Value::from_iter(by.iter().map(|&facet| facet_of(kernel, facet))).to_string()
+}
+
+/// Sorts a step's kernels into sets.
 fn kernel_sets<'a>(breakdown: &Breakdown<'a>, by: &[Facet]) -> BTreeMap<String, KernelSet<'a>> {
     let mut sets: BTreeMap<String, KernelSet> = BTreeMap::new();
     for (kernel, time_ns) in breakdown.kernels() {
-        let key = Value::from_iter(by.iter().map(|&facet| facet_of(kernel, facet))).to_string();
-        let set = sets.entry(key).or_default();
+        let set = sets.entry(set_key(kernel, by)).or_default();
         set.kernels.push(kernel);
         breakdown.add(&mut set.total, kernel, time_ns);
     }
@@ -86,6 +90,7 @@ pub fn slowest_first<'a>(breakdown: &Breakdown<'a>, by: &[Facet]) -> Vec<KernelS
 
 /// One kernel set, with its time in each of several profiles.
 pub struct Difference<'a> {
+    pub key: String,
     /// The set as it is in the first profile that has it.
     pub set: KernelSet<'a>,
     /// A time is `None` if that profile has no such kernels.
@@ -104,12 +109,12 @@ impl Difference<'_> {
 }
 
 /// Returns the kernel sets of all profiles, starting with the one whose time differs the most.
-pub fn differences<'a>(profiles: &[(String, Breakdown<'a>)], by: &[Facet]) -> Vec<Difference<'a>> {
+pub fn differences<'a>(profiles: &[&Breakdown<'a>], by: &[Facet]) -> Vec<Difference<'a>> {
     let mut by_key = BTreeMap::new();
-    for (index, (_label, breakdown)) in profiles.iter().enumerate() {
+    for (index, breakdown) in profiles.iter().enumerate() {
         for (key, set) in kernel_sets(breakdown, by) {
             let time_ns = set.total.time_ns;
-            let new = Difference { set, times_ns: vec![None; profiles.len()] };
+            let new = Difference { key: key.clone(), set, times_ns: vec![None; profiles.len()] };
             by_key.entry(key).or_insert(new).times_ns[index] = Some(time_ns);
         }
     }

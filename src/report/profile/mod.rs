@@ -1,6 +1,7 @@
 //! The output of `profile`, which shows where the time of one step goes. A step is the decoding of one
 //! token, or the prefill of one prompt.
 
+mod changes;
 mod json;
 mod kernel_sets;
 mod sentences;

@@ -25,7 +25,8 @@ pub fn breakdowns(record: &Record) -> Vec<(String, Breakdown<'_>)> {
         let row = breakdown.row;
         let number = labelled.len() + 1;
         let model = model_label(&record.models, row.model);
-        let mut label = format!("#{number} {model}, {}, {}", row.settings.engine, step(&breakdown));
+        let mut label =
+            format!("#{number} {model}, {}, {}", row.settings.engine_label(), step(&breakdown));
         if row.is_interrupted() {
             label += ", interrupted";
         }

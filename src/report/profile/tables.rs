@@ -1,5 +1,6 @@
 //! The Markdown that `profile` prints.
 
+use super::changes::{BuildChanges, build_changes};
 use super::kernel_sets::{differences, facets_for_one, facets_for_several, slowest_first};
 use super::sentences::{breakdowns, how_observed, step, what_limits, where_time_goes};
 use crate::record::{Breakdown, Facet, Record, Total};
@@ -7,6 +8,7 @@ use crate::report::cells::or_absent;
 use crate::report::columns::{
     add_engine, add_interruptions, add_model, add_threads_and_settings, add_weight_types,
 };
+use crate::report::findings::add_ratios;
 use crate::report::table::{Table, plain};
 use crate::units::Bytes;
 
@@ -14,12 +16,18 @@ use crate::units::Bytes;
 /// kernels are added up by the facets in `by`, which is empty if `--by` was not given.
 pub fn text(record: &Record, by: &[Facet]) -> String {
     let profiles = breakdowns(record);
-    let kernels = match profiles.as_slice() {
-        [] => return String::new(),
-        [(_label, only)] => kernel_table(only, facets_for_one(by)),
-        several => difference_table(several, facets_for_several(by)),
-    };
     let breakdowns = Vec::from_iter(profiles.iter().map(|(_label, breakdown)| breakdown));
+    let changes = build_changes(&breakdowns, by);
+    let kernels = match breakdowns.as_slice() {
+        [] => return String::new(),
+        [only] => kernel_table(only, facets_for_one(by)).to_string(),
+        several if changes.is_empty() => {
+            difference_table(several, facets_for_several(by)).to_string()
+        }
+        several => {
+            Vec::from_iter(changes.iter().map(|pair| changes_text(pair, several))).join("\n")
+        }
+    };
     let mut bullets = String::new();
     for (index, breakdown) in breakdowns.iter().enumerate() {
         let number = if breakdowns.len() > 1 { format!("#{} ", index + 1) } else { String::new() };
@@ -92,9 +100,26 @@ fn share_of_bound(total: Total) -> Option<String> {
     Some(format!("{:.0}% of {bound}", 100.0 * share))
 }
 
+/// Returns the sentence and the table for two builds. `all` gives the profiles their numbers.
+fn changes_text(changes: &BuildChanges, all: &[&Breakdown]) -> String {
+    let lines = || changes.kernels.iter().map(|kernel| &kernel.difference);
+    let mut table = Table::default();
+    for &facet in changes.by {
+        table.left(&facet.to_string(), lines().map(|line| line.set.cell(facet)));
+    }
+    for (side, profile) in [changes.baseline, changes.build].into_iter().enumerate() {
+        let number = 1 + all.iter().position(|other| std::ptr::eq(*other, profile)).unwrap_or(0);
+        let times = lines().map(|line| or_absent(line.times_ns[side].map(millis)));
+        table.right(&format!("#{number}, ms"), times);
+    }
+    add_ratios(&mut table, &Vec::from_iter(changes.kernels.iter().map(|kernel| kernel.ratio)));
+    table.left("verdict", changes.kernels.iter().map(|kernel| kernel.verdict()));
+    format!("{}\n\n{table}", plain(&changes.sentence()))
+}
+
 /// Returns the table for several profiles: each kernel set's time in each profile, and then by how
 /// much each later profile differs from the first.
-fn difference_table(profiles: &[(String, Breakdown)], by: &[Facet]) -> Table {
+fn difference_table(profiles: &[&Breakdown], by: &[Facet]) -> Table {
     let lines = differences(profiles, by);
     let mut table = Table::default();
     for &facet in by {

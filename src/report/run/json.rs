@@ -21,6 +21,7 @@ pub fn rows(record: &Record) -> Vec<Fields> {
                 reply_fields(run),
                 speculation_fields(record, series, index),
                 about_series.clone(),
+                llama_bench::external_build(record, run.row(record)),
                 llama_bench::settings(run.row(record)),
                 llama_bench::conditions(record, run.row(record)),
             ]));

@@ -17,7 +17,7 @@ pub fn label(record: &Record, row_index: usize) -> Option<String> {
 
         let row = &record.rows[row_index];
         let model = model_label(&record.models, row.model);
-        let mut setup = format!("{model}, {}, {}", row.settings.engine, series.workload);
+        let mut setup = format!("{model}, {}, {}", row.settings.engine_label(), series.workload);
         if series.baseline.is_some() {
             setup += &format!(", {}", series.drafting.mode);
         }

@@ -1,0 +1,58 @@
+//! What a process can tell about the llama.cpp build that it has loaded.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::native::api::{Origin, describe_lacks};
+use crate::native::backend::{self, Device};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inspection {
+    pub version: String,
+    pub instructions: Vec<String>,
+    pub commit: Option<String>,
+    pub backends: Vec<String>,
+    pub devices: Vec<Device>,
+    pub has_gpu: bool,
+    /// Whether the layouts of its parameters came from its header, and not from a fingerprint.
+    pub has_header: bool,
+    /// Each feature that the bundled llama.cpp has and this build lacks, with the reason.
+    pub lacks: Vec<(String, String)>,
+    /// Every file that is mapped into the process. Only Linux tells that.
+    pub mapped_files: Vec<PathBuf>,
+}
+
+impl Inspection {
+    pub fn of_this_process() -> Self {
+        Self {
+            version: backend::version(),
+            instructions: backend::instructions(),
+            commit: backend::commit(),
+            backends: backend::backends(),
+            devices: backend::devices(),
+            has_gpu: backend::has_gpu(),
+            has_header: backend::layout_origin() == Origin::Header,
+            lacks: describe_lacks(),
+            mapped_files: mapped_files(),
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn mapped_files() -> Vec<PathBuf> {
+    use procfs::process::{MMapPath, Process};
+    let mut paths = Vec::new();
+    for mapping in Process::myself().and_then(|process| process.maps()).into_iter().flatten() {
+        if let MMapPath::Path(path) = mapping.pathname {
+            paths.push(path);
+        }
+    }
+    paths.dedup();
+    paths
+}
+
+#[cfg(not(target_os = "linux"))]
+fn mapped_files() -> Vec<PathBuf> {
+    Vec::new()
+}
