@@ -113,7 +113,8 @@ impl Bisect {
         let json = report::bisect::json(&record, bisection);
         let results = self.output.render(|| report::bisect::text(&record, bisection), &json)?;
         match recorder.conclude(&record, &results, &runner)? {
-            // A commit that fails is only skipped.
+            // A commit that cannot be built or run is skipped, and does not fail the command. The
+            // command fails unless the search has narrowed the slowdown down to a single commit.
             Outcome::Fine | Outcome::Failed => {
                 let is_found = matches!(
                     bisection.state(&record.rows),

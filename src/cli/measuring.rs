@@ -90,7 +90,8 @@ impl MeasuringFlags {
         Ok(cases)
     }
 
-    /// A study with too many rows is refused before any download.
+    /// Lists every combination of model, engine and settings, whatever `--llama-cpp` names.
+    /// `rows_per_case` lets it refuse a study with too many rows before any model is downloaded.
     pub fn cases_without_builds(
         &self,
         defaults: Defaults,

@@ -1,4 +1,5 @@
-//! Saves a study's record while it runs, and gets the results to the user when it ends.
+//! Saves a study's record while it runs, and gets the results to the user when it ends. A study is
+//! the measuring loop of one command, from `crate::study`.
 
 use std::io::Write;
 use std::path::Path;

@@ -68,8 +68,9 @@ pub struct RequestFlags {
 }
 
 impl RequestFlags {
-    /// Lists the workloads to run, with the template and sampling flags applied. `from_config` holds
-    /// the workloads of `--config`, which are run only if no flag names a prompt.
+    /// Lists the workloads (named requests) to run, with the template and sampling flags applied.
+    /// `from_config` holds the workloads of `run --config`, which are run only if no flag names a
+    /// prompt.
     pub fn workloads(&self, from_config: Vec<Workload>) -> Result<Vec<Workload>> {
         let mut workloads = self.named_workloads()?;
         if workloads.is_empty() {
@@ -78,7 +79,9 @@ impl RequestFlags {
         } else if let Some(configured) = from_config.first()
             && !self.raw
         {
-            // The config's choice of thinking also holds for the prompts that replace its own.
+            // A config turns thinking on or off for its whole server, so that also holds for the
+            // prompts that replace its own. `--raw` is exempt, because thinking is a variable of
+            // the chat template, and a request that sets it without a template is refused.
             for workload in &mut workloads {
                 let request = &mut workload.request;
                 request.thinking = request.thinking.or(configured.request.thinking);

@@ -120,7 +120,8 @@ impl Run {
     }
 
     /// Builds the study and its cases from the flags, and from `--config` if that was given.
-    /// Each case counts as one row towards the limit on rows.
+    /// `cases_from` refuses a study with too many rows, and the 1 tells it to count one for each
+    /// case.
     fn plan(&self) -> Result<(RequestStudy, Vec<Case>)> {
         let mut defaults = Defaults::on_llama();
         let Some(path) = &self.config else {

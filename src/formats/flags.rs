@@ -160,7 +160,8 @@ pub fn ollama(row: &Row) -> Option<Vec<String>> {
     if row.test.n_prompt > Tokens::ZERO {
         lines.push(format!("PARAMETER num_batch {}", settings.n_ubatch.min(settings.n_batch)));
     }
-    // Ollama cannot move single tensors to the CPU. If we did, as many layers may not fit there.
+    // Ollama cannot keep single tensors on the CPU. If the row did that, Ollama may not fit as many
+    // layers on the GPU as the row had there, so their number is then left out.
     let places_whole_layers = load.n_cpu_moe == 0 && load.tensor_overrides.is_empty();
     let involves_gpus = !effective.is_cpu_only() || load.devices.is_some();
     if places_whole_layers && involves_gpus {

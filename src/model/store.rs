@@ -135,7 +135,8 @@ impl Store {
     pub fn pull(&self, source: &Source, manifest: Option<Output>) -> Result<Made> {
         let mut path = self.locate(source, Purpose::Keep)?;
         let files = match source {
-            // The names of Ollama's blobs do not lead from one shard to the others.
+            // `ModelFiles::find` finds a model's other shards by their file names. Ollama names its
+            // files by their hashes, so its own manifest must list them.
             Source::Ollama(name) => ollama::find(name, Progress::Hidden)?.files,
             _ => ModelFiles::find(&path)?,
         };

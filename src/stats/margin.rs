@@ -7,6 +7,7 @@ use super::summary::deviation;
 
 /// A series is cut into at most this many batches of neighbouring values, and the interval comes
 /// from the batches' means. A longer series has longer batches, which average out slower noise.
+/// docs/method.md calls them blocks, since they have nothing to do with llama.cpp's batches.
 const MOST_BATCHES: usize = 8;
 
 /// The correlation that is assumed between neighbouring batches. A short series cannot reveal its
@@ -31,7 +32,12 @@ impl Margin {
         let batches = log_means.len() as f64;
 
         // Correlation makes the mean less certain, and it also makes the batches look more alike
-        // than they are. Both variances here are shares of a single batch's true variance.
+        // than they are. Both variances here are shares of a single batch's true variance. The
+        // variance of a mean is the average covariance of all pairs of its values, which as such a
+        // share is their average correlation. `spread` is measured around that mean, so it cannot
+        // see the part by which the mean itself is off. `visible_variance` is the part that
+        // remains, times the k / (k - 1) of a sample variance. Dividing by it recovers the true
+        // variance.
         let variance_of_mean = mean_correlation(log_means.len());
         let visible_variance = (1.0 - variance_of_mean) * batches / (batches - 1.0);
 

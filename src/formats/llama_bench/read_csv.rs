@@ -56,7 +56,8 @@ impl RowReader {
             self.header = cells.iter().take(width).map(|name| name.trim().to_owned()).collect();
             return Ok(());
         }
-        // If there is no header yet, then the first line has `avg_ts` but not `n_gen`.
+        // Reading starts at a line with `avg_ts`. If that line was not accepted as a header, the
+        // only possible reason is that it lacks `n_gen`, so the error names that column.
         let rate_column = self.column(RATE_COLUMN).ok_or("the header lacks n_gen")?;
         if width <= rate_column || cells.len() < self.header.len() {
             // A short line that does not begin like a row is a log line, and needs no note.

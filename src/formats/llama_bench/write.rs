@@ -35,7 +35,8 @@ fn build_and_model(record: &Record, row: &Row) -> Value {
         None => format!("{} {}", facts.architecture, facts.quant),
     };
     json!({
-        // For a user's own build, `external_build` replaces these two.
+        // For a user's own build of llama.cpp, `external_build` supplies other values for
+        // `build_commit` and `build_number`.
         "build_commit": record.build_for(row).map(|build| &build.version),
         "build_number": null,
         "cpu_info": record.machine.cpu,

@@ -86,8 +86,9 @@ fn entry(row: &Fields, metrics: &Fields, recipe: &str) -> Result<Entry, String> 
     Ok(entry)
 }
 
-/// Few rows state their cached tokens. The metrics state them for the row whose time to the first
-/// token was measured at 32k.
+/// Returns how many of a row's prompt tokens came from a prompt cache. Few rows state that, but the
+/// sweep's `metrics` do for one row: the one with a context of about 32k tokens, from which the
+/// headline time to the first token was taken.
 fn cached_tokens(row: &Fields, metrics: &Fields) -> Option<u64> {
     if let Some(stated) = count(row, "prompt_cache_hit_tokens") {
         return Some(stated);

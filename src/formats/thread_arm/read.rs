@@ -33,6 +33,7 @@ pub fn read_object(arm: &Fields, document: &mut Document) -> Result<Outcome, Str
     Ok(Outcome::Read)
 }
 
+/// For `show --check`, compares the rates and summaries in the file with those that its runs imply.
 fn check(audit: &mut Audit, arm: &Fields, runs: &[Value]) {
     for (index, run) in runs.iter().enumerate() {
         check_run(audit, &format!("runs[{index}]"), run);
@@ -53,6 +54,8 @@ fn check_run(audit: &mut Audit, path: &str, run: &Value) {
 
 fn entry(arm: &Fields, runs: &[Value]) -> Entry {
     let is_true = |key: &str| arm.get(key) == Some(&Value::Bool(true));
+    // An entry has room for only one token count, but runs can differ, as when a reply ends early.
+    // The smallest count is the one that every run reached.
     let least_count = |key: &str| minimum(&numbers(runs, key)).map(|count| count as u64);
     let decode = Figure::of(&Vec::from_iter(runs.iter().filter_map(summaries::our_decode_rate)));
     let mut entry = Entry {
@@ -77,6 +80,8 @@ fn entry(arm: &Fields, runs: &[Value]) -> Entry {
     if is_true("contention_suspected") {
         entry.add_remark("warnings: contention".into());
     }
+    // `COLD_TTFT` is set only in runs that computed their whole prompt. If no run has it, the
+    // prompt came from a cache, and the file's prompt timings would look far too good.
     if entry.ttft_ms.is_some() {
         entry.prefill = Figure::of(&numbers(runs, COLD_PREFILL));
     } else {

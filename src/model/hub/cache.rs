@@ -189,8 +189,9 @@ pub(super) fn snapshots_for(model: &HubModel) -> Vec<Snapshot> {
         if let Some(commit) = commit_of(&folder, model.revision_or_main()) {
             named.push(snapshot(commit));
         }
-        // Every client moves `main` when it fetches any file, and llama.cpp does so even before.
-        // A model that was downloaded earlier then lies in a snapshot that no ref names.
+        // `refs/main` is updated to the newest commit whenever a client fetches any file of the
+        // repository, and llama.cpp updates it even before it fetches one. A model that was
+        // downloaded earlier then lies in a snapshot that no ref names, so those are searched too.
         if model.revision.is_none() {
             earlier.extend(earlier_commits(&folder).into_iter().map(snapshot));
         }
@@ -201,7 +202,8 @@ pub(super) fn snapshots_for(model: &HubModel) -> Vec<Snapshot> {
 
 /// The cached commits that may be earlier states of the default branch, the latest download first.
 fn earlier_commits(repository_folder: &Path) -> Vec<String> {
-    // Without a `main`, another branch is the default one, so no ref rules a commit out.
+    // A commit that a ref names is either the current `main` or belongs to another branch or a tag,
+    // so it is left out. But without a `main`, any branch may be the default, and all stay.
     let mut named_by_refs = Vec::new();
     if commit_of(repository_folder, MAIN_BRANCH).is_some() {
         for path in files::list(&repository_folder.join("refs")).unwrap_or_default() {

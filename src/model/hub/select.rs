@@ -167,7 +167,7 @@ fn gguf_with_tag(ggufs: &[&str], tag: &str) -> Option<Choice> {
     };
     let mut candidates = with_quant(tag);
     if candidates.is_empty() {
-        // Unsloth marks its "dynamic" quants so.
+        // The publisher Unsloth puts `UD-` before the names of its "dynamic" quants.
         candidates = with_quant(&format!("UD-{tag}"));
     }
     if candidates.is_empty() {

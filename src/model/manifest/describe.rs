@@ -126,7 +126,8 @@ impl Manifest {
                     found.push(file);
                     continue;
                 }
-                // Only a folder's earlier manifest may be replaced.
+                // The output is among the files to list. That is fine if it is an earlier manifest
+                // that lies in a listed folder. Any other file is an input, and must not be lost.
                 if output.is_some() && !(path.is_dir() && Self::read(&file).is_ok()) {
                     return Err(Error::bad_file(&file, "the output would overwrite an input"));
                 }

@@ -12,11 +12,14 @@ use crate::record::top_level::Record;
 use crate::stats::{self, Ratio, Risk};
 use crate::units::{Bytes, Nanos, Rate, Tokens};
 
-/// A step group is left out if its ratio of observed to unobserved time is off by more than this
-/// factor from the median ratio. Something else must have interrupted one of its steps.
+/// Steps run in groups, which the output calls bursts. Half of a group's steps are observed,
+/// meaning that each kernel is timed. A group is left out if its ratio of observed to unobserved
+/// time is off by more than this factor from the median ratio, since something must have
+/// interrupted it.
 const DISTURBED_FACTOR: f64 = 1.25;
 
-/// The mean step of a profile, kernel by kernel.
+/// The mean step of a profile, kernel by kernel. A step processes one prompt or generates one
+/// token.
 ///
 /// A step is observed if each of its kernels is timed. That slows it a little, so rates come from
 /// the unobserved steps that ran in turns with the observed ones.

@@ -8,7 +8,8 @@ use crate::stats::{self, Ratio, Risk, Verdict};
 /// The chance that any kernel's interval in one table misses its true ratio.
 const RISK: Risk = Risk(0.01);
 /// A kernel is named only if it is known to differ by more than this share. A change in one kernel
-/// moves its neighbours by less, through the caches and through the threads' waiting.
+/// also shifts the times of its neighbours a little, because they share the CPU's caches and their
+/// threads wait for each other. Those shifts stay below this share.
 const MARGIN: f64 = 0.05;
 
 /// Two profiles that differ only in their build.
@@ -20,7 +21,7 @@ pub struct BuildChanges<'a> {
 }
 
 pub struct KernelChange<'a> {
-    /// Its times are the baseline's and the build's.
+    /// The kernel set, with two times: first in the baseline, and then in the other build.
     pub difference: Difference<'a>,
     /// The build's speed over the baseline's. There is none if only one of them has these kernels.
     pub ratio: Option<Ratio>,
@@ -75,7 +76,9 @@ fn times_in_bursts(profile: &Profile, key: &str, by: &[Facet]) -> Option<Vec<f64
     Some(times)
 }
 
-/// The bursts of one load share that load's luck, so each load gives one value for the interval.
+/// Returns the build's speed over the baseline's in the kernel set `key`. Two loads of a model can
+/// differ in speed, and all bursts (groups of steps) of one load are off by the same amount. They
+/// are thus not independent, so each load gives the interval only one value, their median.
 fn speed_ratio(
     baseline: &Profile,
     build: &Profile,
@@ -83,7 +86,8 @@ fn speed_ratio(
     by: &[Facet],
     risk: Risk,
 ) -> Option<Ratio> {
-    // The methods of timing add different amounts to each kernel.
+    // Each method of timing adds its own overhead to a kernel, so times from two methods cannot be
+    // compared.
     if baseline.listing.method != build.listing.method {
         return None;
     }
