@@ -1,8 +1,7 @@
 //! Times an engine's steps kernel by kernel, for `profile`.
 //!
-//! Observing a step slows it down a little. So steps are timed in step groups, each of which has the
+//! Observing a step slows it down a little. So steps are timed in bursts, each of which has the
 //! same number of observed and unobserved steps. The unobserved steps give the true total.
-//! The record, the JSON output and the manual call a step group a "burst".
 
 use std::ops::Range;
 use std::time::Instant;
@@ -16,10 +15,10 @@ use crate::error::{Error, Result};
 use crate::record::{Fill, Listing, Phase, Test};
 use crate::units::{Nanos, Tokens};
 
-/// A step group of decode has this many pairs of an observed and an unobserved step. A step group of
+/// A burst of decode has this many pairs of an observed and an unobserved step. A burst of
 /// prefill has one pair.
 const DECODE_PAIRS: u32 = 4;
-/// A step group of decode starts with this many untimed steps.
+/// A burst of decode starts with this many untimed steps.
 const DECODE_WARM_UP_STEPS: u32 = 1;
 
 /// The work that a profile times: a whole prompt, or one token of decode.
@@ -28,14 +27,14 @@ pub struct Step {
     pub phase: Phase,
     /// The tokens that the step feeds to each sequence.
     pub tokens: Tokens,
-    /// The tokens that the cache holds before a step group.
+    /// The tokens that the cache holds before a burst.
     pub depth: Tokens,
     /// How the cache is filled to `depth`. With `None`, the rig chooses.
     pub fill: Option<Fill>,
 }
 
 impl Step {
-    /// Returns the number of observed steps in a step group, which has as many unobserved ones.
+    /// Returns the number of observed steps in a burst, which has as many unobserved ones.
     pub fn count(&self) -> u32 {
         match self.phase {
             Phase::Decode => DECODE_PAIRS,
@@ -53,16 +52,16 @@ impl Step {
         test.at_depth(self.depth.0)
     }
 
-    /// Returns the test that feeds the cache as far as a whole step group does. The context must have
+    /// Returns the test that feeds the cache as far as a whole burst does. The context must have
     /// room for that test.
     pub fn extent(&self) -> Test {
         self.test(DECODE_WARM_UP_STEPS + 2 * self.count())
     }
 }
 
-/// The times of one step group.
+/// The times of one burst.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct StepGroup {
+pub struct BurstTimes {
     /// The total time of the unobserved steps.
     pub plain_ns: Nanos,
     /// For each entry of the kernel list, its total time in the observed steps.
@@ -111,7 +110,7 @@ impl Probe {
         let fill = self.rewind()?;
         if self.step.phase == Phase::Decode {
             // Attention's work grows with the position, so the listed step is one from the middle
-            // of a step group.
+            // of a burst.
             self.run_untimed_steps(DECODE_WARM_UP_STEPS + DECODE_PAIRS)?;
         }
         let start = self.rig.engine.position()?;
@@ -124,9 +123,9 @@ impl Probe {
 
     /// Times pairs of an observed and an unobserved step. Within a pair the order is random, so that
     /// neither kind of step gains from always coming second.
-    pub fn time_step_group(&mut self) -> Result<StepGroup> {
-        let mut group =
-            StepGroup { plain_ns: Nanos::ZERO, kernels_ns: vec![Nanos::ZERO; self.kernel_count] };
+    pub fn time_burst(&mut self) -> Result<BurstTimes> {
+        let mut burst =
+            BurstTimes { plain_ns: Nanos::ZERO, kernels_ns: vec![Nanos::ZERO; self.kernel_count] };
         if self.step.phase == Phase::Decode {
             self.rewind()?;
             self.run_untimed_steps(DECODE_WARM_UP_STEPS)?;
@@ -139,15 +138,15 @@ impl Probe {
                     self.rewind()?;
                 }
                 if is_observed {
-                    self.run_observed_step(&mut group.kernels_ns)?;
+                    self.run_observed_step(&mut burst.kernels_ns)?;
                 } else {
                     self.observer.detach();
                     let span = self.run_step()?;
-                    group.plain_ns += Nanos::from(span.end - span.start);
+                    burst.plain_ns += Nanos::from(span.end - span.start);
                 }
             }
         }
-        Ok(group)
+        Ok(burst)
     }
 
     /// Runs one step, and adds the time of each kernel to that kernel's entry in `totals`.

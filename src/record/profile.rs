@@ -1,7 +1,7 @@
 //! What `profile` stores: the kernels of one step, and how long each one took.
 //!
 //! A step is one call of the engine, which processes a prompt or generates one token. Steps run in
-//! step groups. A group has the same number of observed steps, in which each kernel is timed, and
+//! bursts. A burst has the same number of observed steps, in which each kernel is timed, and
 //! of unobserved steps, which show the time without that overhead.
 
 use serde::{Deserialize, Serialize};
@@ -16,15 +16,15 @@ use crate::units::{Bytes, Nanos};
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Profile {
     /// An index into the record's rows. That row has the settings and the telemetry, and for each
-    /// step group a pass with the time of its unobserved steps.
+    /// burst a pass with the time of its unobserved steps.
     pub row: usize,
     pub phase: Phase,
-    /// The number of observed steps in a step group. It has as many unobserved ones.
+    /// The number of observed steps in a burst. It has as many unobserved ones.
     pub steps: u32,
     /// The kernel list of one step.
     pub listing: Listing,
-    /// The step groups. `bursts[g][k]` is the time that kernel `k` of the kernel list took in all
-    /// the observed steps of group `g` together.
+    /// The bursts. `bursts[b][k]` is the time that kernel `k` of the kernel list took in all
+    /// the observed steps of burst `b` together.
     pub bursts: Vec<Vec<Nanos>>,
     /// When builds are compared, the model is loaded afresh now and then. These are the indices in
     /// `bursts` at which a new load starts.

@@ -73,7 +73,7 @@ pub struct Row {
     /// - In `compare` and in the final of `tune`, each is one round: all the slices that the row
     ///   timed in one load of its model. Rows that took turns have their rounds at the same indices.
     /// - In the screening of `tune`, there is only one, with all the slices of the candidate.
-    /// - In `profile`, each has one sample, which is the unobserved steps of one step group.
+    /// - In `profile`, each has one sample, which is the unobserved steps of one burst.
     /// - In `run`, there is only one, which is the request: its prompt, and then each turn of its
     ///   generation.
     pub passes: Vec<Pass>,

@@ -6,7 +6,7 @@ use std::cell::LazyCell;
 use super::paired::shuffled;
 use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
-use crate::measure::probe::{Step, StepGroup};
+use crate::measure::probe::{BurstTimes, Step};
 use crate::record::{Activity, Breakdown, Ceiling, Fill, Phase, Profile, Record, Sample, Sampling};
 use crate::scheduler::{
     Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved,
@@ -213,7 +213,7 @@ impl ProfileStudy {
             self.list_kernels(scheduler, index, peaks)?;
         }
         let phase = profile_of(scheduler.record, index).phase;
-        let StepGroup { plain_ns, kernels_ns } =
+        let BurstTimes { plain_ns, kernels_ns } =
             scheduler.measure(index, phase.into(), calls::Burst { rig })?;
 
         let at_ns = scheduler.now();

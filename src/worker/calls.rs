@@ -435,10 +435,10 @@ pub(crate) struct Burst {
 }
 
 impl Call for Burst {
-    type Reply = probe::StepGroup;
+    type Reply = probe::BurstTimes;
 
     fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
-        let steps = worker.probes.get(self.rig)?.time_step_group();
+        let steps = worker.probes.get(self.rig)?.time_burst();
         worker.if_model_unchanged(steps)
     }
 }

@@ -170,7 +170,7 @@ impl<'a> Exportable<'a> {
         let Self { record, series, row, model, .. } = self;
         let name = format!("{} {} {}", model.short_name(), series.workload, series.drafting.mode);
         let time = record.created.strftime("%Y%m%dT%H%M%S%6fZ");
-        let hashed = format!("{:?}{:?}{}", row.settings, model.sha256, series.user_sha256);
+        let hashed = format!("{}{}{}", json!(row.settings), model.sha256, series.user_sha256);
         format!("{}-{time}-{}", slug(&name), &Sha256::of(hashed).short()[..8])
     }
 

@@ -12,8 +12,8 @@ use crate::record::top_level::Record;
 use crate::stats::{self, Ratio, Risk};
 use crate::units::{Bytes, Nanos, Rate, Tokens};
 
-/// Steps run in groups, which the output calls bursts. Half of a group's steps are observed,
-/// meaning that each kernel is timed. A group is left out if its ratio of observed to unobserved
+/// Steps run in bursts, which the output calls bursts. Half of a burst's steps are observed,
+/// meaning that each kernel is timed. A burst is left out if its ratio of observed to unobserved
 /// time is off by more than this factor from the median ratio, since something must have
 /// interrupted it.
 const DISTURBED_FACTOR: f64 = 1.25;
@@ -32,7 +32,7 @@ pub struct Breakdown<'a> {
     pub times_ns: Vec<f64>,
     /// The time of an observed step divided by that of an unobserved one.
     pub overhead: Ratio,
-    /// The number of step groups that these means come from. Disturbed groups were left out.
+    /// The number of bursts that these means come from. Disturbed bursts were left out.
     pub bursts_kept: usize,
 }
 
@@ -88,8 +88,8 @@ impl Total {
     }
 }
 
-/// The times of one step group, which has the same number of observed and unobserved steps.
-struct StepGroup<'a> {
+/// The times of one burst, which has the same number of observed and unobserved steps.
+struct BurstTimes<'a> {
     /// The time of all its unobserved steps together.
     unobserved: Nanos,
     /// Each kernel's time in all its observed steps together.
@@ -98,47 +98,47 @@ struct StepGroup<'a> {
     log_overhead: f64,
 }
 
-/// Returns the profile's step groups without the disturbed ones, or `None` if it has no group yet.
-fn undisturbed_groups<'a>(profile: &'a Profile, row: &Row) -> Option<Vec<StepGroup<'a>>> {
-    let mut groups = Vec::new();
+/// Returns the profile's bursts without the disturbed ones, or `None` if it has no burst yet.
+fn undisturbed_bursts<'a>(profile: &'a Profile, row: &Row) -> Option<Vec<BurstTimes<'a>>> {
+    let mut bursts = Vec::new();
     for (pass, kernel_times) in row.passes.iter().zip(&profile.bursts) {
         let unobserved: Nanos = pass.iter().map(|sample| sample.time_ns).sum();
         let observed: Nanos = kernel_times.iter().copied().sum();
         let log_overhead = (observed.seconds() / unobserved.seconds()).ln();
-        groups.push(StepGroup { unobserved, kernel_times, log_overhead });
+        bursts.push(BurstTimes { unobserved, kernel_times, log_overhead });
     }
-    let median = stats::percentile(&log_overheads(&groups), 50)?;
-    groups.retain(|group| (group.log_overhead - median).abs() <= DISTURBED_FACTOR.ln());
-    Some(groups)
+    let median = stats::percentile(&log_overheads(&bursts), 50)?;
+    bursts.retain(|burst| (burst.log_overhead - median).abs() <= DISTURBED_FACTOR.ln());
+    Some(bursts)
 }
 
-fn log_overheads(groups: &[StepGroup]) -> Vec<f64> {
-    groups.iter().map(|group| group.log_overhead).collect()
+fn log_overheads(bursts: &[BurstTimes]) -> Vec<f64> {
+    bursts.iter().map(|burst| burst.log_overhead).collect()
 }
 
 impl<'a> Breakdown<'a> {
-    /// Returns `None` for a profile that failed, or that has no step group yet.
+    /// Returns `None` for a profile that failed, or that has no burst yet.
     pub fn of(record: &'a Record, profile: &'a Profile) -> Option<Self> {
         let row = record.rows.get(profile.row)?;
         if row.error().is_some() {
             return None;
         }
-        let groups = undisturbed_groups(profile, row)?;
-        let steps = groups.len() as f64 * f64::from(profile.steps);
+        let bursts = undisturbed_bursts(profile, row)?;
+        let steps = bursts.len() as f64 * f64::from(profile.steps);
         let per_step = |total: Nanos| total.0 as f64 / steps;
 
         let mut times_ns = Vec::new();
         for kernel in 0..profile.listing.kernels.len() {
-            let times = groups.iter().filter_map(|group| group.kernel_times.get(kernel));
+            let times = bursts.iter().filter_map(|burst| burst.kernel_times.get(kernel));
             times_ns.push(per_step(times.copied().sum()));
         }
         Some(Self {
             profile,
             row,
-            step_ns: per_step(groups.iter().map(|group| group.unobserved).sum()),
+            step_ns: per_step(bursts.iter().map(|burst| burst.unobserved).sum()),
             times_ns,
-            overhead: Ratio::of_pairs(&log_overheads(&groups), Risk::USUAL)?,
-            bursts_kept: groups.len(),
+            overhead: Ratio::of_pairs(&log_overheads(&bursts), Risk::USUAL)?,
+            bursts_kept: bursts.len(),
         })
     }
 

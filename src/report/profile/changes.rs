@@ -1,16 +1,18 @@
 //! Which kernels differ in speed between two builds of llama.cpp that were profiled in turns.
 
-use super::kernel_sets::{Difference, differences, set_key};
+use super::kernel_sets::{Difference, KernelSet, differences, set_key};
 use crate::record::{Breakdown, Facet, Profile, Role};
-use crate::report::findings::percent;
 use crate::stats::{self, Ratio, Risk, Verdict};
+use crate::units::Nanos;
 
 /// The chance that any kernel's interval in one table misses its true ratio.
 const RISK: Risk = Risk(0.01);
-/// A kernel is named only if it is known to differ by more than this share. A change in one kernel
-/// also shifts the times of its neighbours a little, because they share the CPU's caches and their
-/// threads wait for each other. Those shifts stay below this share.
-const MARGIN: f64 = 0.05;
+/// Any change to the code moves other kernels in memory, which alone can change a small kernel's
+/// speed by several percent. So a kernel is named only if its change is known to exceed a margin. That
+/// is the change which amounts to this share of the whole step, within the two limits below.
+const MARGIN_IN_STEP: f64 = 0.01;
+const LEAST_MARGIN: f64 = 0.02;
+const MOST_MARGIN: f64 = 0.1;
 
 /// Two profiles that differ only in their build.
 pub struct BuildChanges<'a> {
@@ -21,22 +23,29 @@ pub struct BuildChanges<'a> {
 }
 
 pub struct KernelChange<'a> {
-    /// The kernel set, with two times: first in the baseline, and then in the other build.
-    pub difference: Difference<'a>,
-    /// The build's speed over the baseline's. There is none if only one of them has these kernels.
+    pub set: KernelSet<'a>,
+    /// The median time in one step, first in the baseline and then in the other build. A time is
+    /// `None` if that build has no such kernels.
+    pub times_ns: [Option<f64>; 2],
+    /// The build's speed over the baseline's.
     pub ratio: Option<Ratio>,
+    margin: f64,
 }
 
 impl KernelChange<'_> {
     pub fn verdict(&self) -> Verdict {
+        let (slower_below, faster_above) = (1.0 / (1.0 + self.margin), 1.0 + self.margin);
         match self.ratio.and_then(|ratio| ratio.interval) {
-            Some((_, high)) if high < 1.0 / (1.0 + MARGIN) => Verdict::Slower,
-            Some((low, _)) if low > 1.0 + MARGIN => Verdict::Faster,
-            Some((low, high)) if low >= 1.0 / (1.0 + MARGIN) && high <= 1.0 + MARGIN => {
-                Verdict::Same
-            }
+            Some((_, high)) if high < slower_below => Verdict::Slower,
+            Some((low, _)) if low > faster_above => Verdict::Faster,
+            Some((low, high)) if low >= slower_below && high <= faster_above => Verdict::Same,
             _ => Verdict::Inconclusive,
         }
+    }
+
+    fn change_ns(&self) -> f64 {
+        let [before, after] = self.times_ns.map(|time| time.unwrap_or(0.0));
+        (after - before).abs()
     }
 }
 
@@ -51,51 +60,50 @@ pub fn build_changes<'a>(profiles: &[&'a Breakdown<'a>], by: &'a [Facet]) -> Vec
         let lines = differences(&[baseline, build], by);
         let risk = RISK.shared_by(lines.len());
         let mut kernels = Vec::new();
-        for difference in lines {
-            let ratio = speed_ratio(baseline.profile, build.profile, &difference.key, by, risk);
-            kernels.push(KernelChange { difference, ratio });
+        for Difference { key, set, .. } in lines {
+            let [before, after] = [baseline, build].map(|it| times_in_bursts(it.profile, &key, by));
+            let times_ns = [&before, &after].map(|times| stats::median(times));
+            let share_of_step = set.total.time_ns / baseline.step_ns;
+            let margin = (MARGIN_IN_STEP / share_of_step).clamp(LEAST_MARGIN, MOST_MARGIN);
+            // Each method of timing adds its own overhead to a kernel, so times from two methods
+            // cannot be compared.
+            let mut ratio = None;
+            if baseline.profile.listing.method == build.profile.listing.method {
+                ratio = speed_ratio(&before, &after, &build.profile.load_starts, risk);
+            }
+            kernels.push(KernelChange { set, times_ns, ratio, margin });
         }
+        kernels.sort_by(|a, b| b.change_ns().total_cmp(&a.change_ns()));
         all.push(BuildChanges { baseline, build, by, kernels });
     }
     all
 }
 
-/// Returns the time of one kernel set in each burst, or `None` if the profile has no such kernels.
-fn times_in_bursts(profile: &Profile, key: &str, by: &[Facet]) -> Option<Vec<f64>> {
+/// Returns a kernel set's nanoseconds for one step in each burst. The list is empty if the profile
+/// has no such kernels.
+fn times_in_bursts(profile: &Profile, key: &str, by: &[Facet]) -> Vec<f64> {
     let kernels = &profile.listing.kernels;
     let members = Vec::from_iter((0..kernels.len()).filter(|&it| set_key(&kernels[it], by) == key));
     if members.is_empty() {
-        return None;
+        return Vec::new();
     }
     let mut times = Vec::new();
     for burst in &profile.bursts {
-        times.push(
-            members.iter().filter_map(|&kernel| burst.get(kernel)).map(|it| it.0 as f64).sum(),
-        );
+        let total: Nanos = members.iter().filter_map(|&kernel| burst.get(kernel)).copied().sum();
+        times.push(total.0 as f64 / f64::from(profile.steps));
     }
-    Some(times)
+    times
 }
 
-/// Returns the build's speed over the baseline's in the kernel set `key`. Two loads of a model can
-/// differ in speed, and all bursts (groups of steps) of one load are off by the same amount. They
-/// are thus not independent, so each load gives the interval only one value, their median.
-fn speed_ratio(
-    baseline: &Profile,
-    build: &Profile,
-    key: &str,
-    by: &[Facet],
-    risk: Risk,
-) -> Option<Ratio> {
-    // Each method of timing adds its own overhead to a kernel, so times from two methods cannot be
-    // compared.
-    if baseline.listing.method != build.listing.method {
-        return None;
-    }
-    let (before, after) = (times_in_bursts(baseline, key, by)?, times_in_bursts(build, key, by)?);
+/// Returns the speed that the times `after` stand for, over that of the times `before`.
+///
+/// Two loads of a model can differ in speed, and all bursts of one load are off by the same amount.
+/// They are thus not independent, so each load gives the interval only one value, their median.
+fn speed_ratio(before: &[f64], after: &[f64], load_starts: &[usize], risk: Risk) -> Option<Ratio> {
     let log_ratios = Vec::from_iter(before.iter().zip(after).map(|(old, new)| (old / new).ln()));
-    let ends = build.load_starts.iter().skip(1).copied().chain([log_ratios.len()]);
+    let ends = load_starts.iter().skip(1).copied().chain([log_ratios.len()]);
     let mut of_loads = Vec::new();
-    for (&start, end) in build.load_starts.iter().zip(ends) {
+    for (&start, end) in load_starts.iter().zip(ends) {
         let of_load = log_ratios.get(start..end).and_then(stats::median);
         of_loads.extend(of_load.filter(|value| value.is_finite()));
     }
@@ -103,12 +111,12 @@ fn speed_ratio(
 }
 
 impl BuildChanges<'_> {
-    /// Names the kernels that have changed, such as `pr against master: ROPE is slower, at 0.83`.
+    /// Names the kernels that have changed, such as `pr against master: ROPE is slower (0.830).`.
     pub fn sentence(&self) -> String {
         let [baseline, build] = [self.baseline, self.build].map(|it| it.row.settings.build_label());
         let mut findings = Vec::new();
         for kernel in &self.kernels {
-            let Difference { set, times_ns, .. } = &kernel.difference;
+            let KernelChange { set, times_ns, .. } = kernel;
             let name = set.name(self.by);
             match (kernel.verdict(), kernel.ratio, &times_ns[..]) {
                 (verdict @ (Verdict::Slower | Verdict::Faster), Some(ratio), _) => {
@@ -123,7 +131,7 @@ impl BuildChanges<'_> {
         let finding = if self.kernels.iter().all(|kernel| kernel.ratio.is_none()) {
             "the two could not be timed alike and in turns, so there are no ratios".to_owned()
         } else if findings.is_empty() {
-            format!("no kernel is known to differ by more than {}", percent(MARGIN))
+            "no kernel is known to have changed".to_owned()
         } else {
             findings.join(", ")
         };

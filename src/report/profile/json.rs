@@ -50,13 +50,13 @@ fn change_fields(changes: &BuildChanges) -> Vec<Fields> {
             "baseline": changes.baseline.row.settings.build_label(),
             "build": changes.build.row.settings.build_label(),
             "n_depth": changes.build.row.test.n_depth,
-            "time_ns": kernel.difference.times_ns,
+            "time_ns": kernel.times_ns,
             "ratio": kernel.ratio.map(|ratio| ratio.value),
             "ratio_ci_low": low,
             "ratio_ci_high": high,
             "verdict": kernel.verdict(),
         });
-        objects.push(merged([facet_fields(&kernel.difference.set, changes.by), figures]));
+        objects.push(merged([facet_fields(&kernel.set, changes.by), figures]));
     }
     objects
 }
@@ -86,7 +86,7 @@ fn profile_fields(record: &Record, breakdown: &Breakdown, by: &[Facet]) -> Field
         "overhead": overhead.value - 1.0,
         "overhead_ci_low": overhead_low.map(|ratio| ratio - 1.0),
         "overhead_ci_high": overhead_high.map(|ratio| ratio - 1.0),
-        // The JSON calls a step group a burst. Disturbed groups are left out of the figures, so they
+        // Disturbed bursts are left out of the figures, so they
         // are counted separately.
         "bursts": breakdown.bursts_kept,
         "disturbed_bursts": profile.bursts.len() - breakdown.bursts_kept,

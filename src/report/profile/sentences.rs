@@ -101,7 +101,7 @@ pub fn what_limits(breakdown: &Breakdown) -> String {
 pub fn how_observed(breakdown: &Breakdown) -> String {
     let method = match breakdown.profile.listing.method {
         Method::Ticks if breakdown.row.settings.n_threads > 1 => {
-            "a tick after each kernel, so that waiting for other threads counts for the next"
+            "a tick after each kernel, so that waiting for other threads counts as part of the next kernel"
         }
         Method::Ticks => "a tick after each kernel",
         Method::Spans => "candle's tracing spans",

@@ -102,7 +102,7 @@ fn share_of_bound(total: Total) -> Option<String> {
 
 /// Returns the sentence and the table for two builds. `all` gives the profiles their numbers.
 fn changes_text(changes: &BuildChanges, all: &[&Breakdown]) -> String {
-    let lines = || changes.kernels.iter().map(|kernel| &kernel.difference);
+    let lines = || changes.kernels.iter();
     let mut table = Table::default();
     for &facet in changes.by {
         table.left(&facet.to_string(), lines().map(|line| line.set.cell(facet)));
