@@ -35,6 +35,8 @@ fn load_llama_cpp() -> llm_dyno::Result<Option<BuildName>> {
 }
 
 fn main() -> llm_dyno::Result<()> {
+    // This must come before any thread is started.
+    llm_dyno::internals::set_thread_variables(llm_dyno::record::default_threads());
     let llama_cpp = load_llama_cpp()?;
     let source = match std::env::var("DYNO_MODEL") {
         Ok(name) => name.parse()?,

@@ -28,6 +28,8 @@ const LIBRARIES: [Library; 2] = [
 ];
 
 fn main() -> llm_dyno::Result<()> {
+    // This must come before any thread is started.
+    llm_dyno::internals::set_thread_variables(llm_dyno::record::default_threads());
     let source = match std::env::var("DYNO_MODEL") {
         Ok(name) => name.parse()?,
         Err(_) => Source::Default,

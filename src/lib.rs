@@ -4,7 +4,7 @@
 //! times one [`Test`] at a time.
 //!
 //! The [`study`] module has a type for each measuring command. For example, [`study::Sweep`] does
-//! what `bench` does. Each returns a [`record::Record`] with the raw samples, and
+//! what `bench` does. Each produces a [`record::Record`] with the raw samples, and
 //! [`telemetry::warnings`] lists the reasons why a result in it may be unreliable.
 //!
 //! ```no_run
@@ -51,7 +51,7 @@ pub use record::{EngineKind, Settings, Test};
 #[doc(hidden)]
 pub mod internals {
     pub use crate::engine::fake::{Fake, Fault};
-    pub use crate::engine::{Engine, Loader, loader};
+    pub use crate::engine::{Device, Engine, Loader, loader, set_thread_variables};
     pub use crate::files::list as list_files;
     pub use crate::formats::export::Export;
     pub use crate::formats::llama_bench::{csv, rows as bench_rows};

@@ -56,9 +56,12 @@ impl<'a> Compilation<'a> {
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
         // By default llama.cpp is compiled for this very CPU, and a home folder may serve several.
-        let cpu = crate::system::vector_instructions();
+        let cpu = (crate::system::cpu_name(), crate::system::vector_instructions());
         let variables = ["CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDACXX"].map(std::env::var_os);
-        let key = Sha256::of(format!("{:?}", (checkout.folder(), arguments, cpu, variables)));
+        let key = Sha256::of(format!(
+            "{:?}",
+            (checkout.folder(), arguments, cpu, variables, compiler_versions(arguments))
+        ));
         let folder = files::cache_folder().join("builds").join(key.short());
         let folder = std::path::absolute(&folder).cannot("open", &folder)?;
         Ok(Self { checkout, arguments, folder, progress, interrupt })
@@ -90,7 +93,7 @@ impl<'a> Compilation<'a> {
             fs::remove_dir_all(&build).cannot("remove", &build)?;
             compiled = self.compile(&source, &build, label, &lock);
         }
-        if !matches!(compiled, Err(Error::Interrupted)) {
+        if matches!(compiled, Ok(()) | Err(Error::Engine(_))) {
             fs::remove_file(&unfinished).cannot("remove", &unfinished)?;
         }
         compiled?;
@@ -103,6 +106,9 @@ impl<'a> Compilation<'a> {
         for library in engine_files_under(build) {
             fs::remove_file(&library).cannot("remove", &library)?;
         }
+        // Otherwise this commit would get the defaults of the first one that was compiled here. The
+        // object files stay, so the compilation is still incremental.
+        let _ = fs::remove_file(build.join("CMakeCache.txt"));
         let log_path = self.folder.join("cmake.log");
         let mut log = File::create(&log_path).cannot("write", &log_path)?;
         let bar = self.progress.bar("{wide_bar} {pos}%, {elapsed}", 100);
@@ -145,6 +151,7 @@ impl<'a> Compilation<'a> {
         drop(cmake);
 
         let mut first_error = None;
+        let mut machine_fault = None;
         let mut last_line = String::new();
         for line in BufReader::new(output).split(b'\n').map_while(std::io::Result::ok) {
             if self.interrupt.check().is_err() {
@@ -160,13 +167,34 @@ impl<'a> Compilation<'a> {
             {
                 first_error = Some(line.trim().to_owned());
             }
+            if regex!("(Killed|Terminated) signal|due to signal 9|No space left|[Oo]ut of memory|Cannot allocate|No CMAKE_.*_COMPILER").is_match(&line) {
+                machine_fault = Some(line.trim().to_owned());
+            }
             last_line = line.trim().to_owned();
         }
         let status = child.wait().cannot("run", name)?;
         // Ctrl-C reaches the compiler too, and that is no fault of the commit.
         self.interrupt.check()?;
+        // Neither is a compiler that is missing, or that ran out of memory or disk space.
+        if let (false, Some(fault)) = (status.success(), machine_fault) {
+            return Err(std::io::Error::other(fault)).cannot("compile in", &self.folder);
+        }
         Ok((!status.success()).then(|| first_error.unwrap_or(last_line)))
     }
+}
+
+/// Returns what the usual compilers, and those that the user has named, say about their versions.
+/// Libraries from before an upgrade of a compiler must not be compared with ones from after it.
+fn compiler_versions(arguments: &[String]) -> Vec<Option<Vec<u8>>> {
+    let mut compilers = Vec::from(["cc", "c++", "nvcc", "hipcc", "glslc"].map(String::from));
+    compilers.extend(["CC", "CXX", "CUDACXX"].iter().filter_map(|name| std::env::var(name).ok()));
+    for argument in arguments {
+        if let Some(named) = regex!(r"CMAKE_\w+_COMPILER(?::\w+)?=(.+)").captures(argument) {
+            compilers.push(named[1].to_owned());
+        }
+    }
+    let version = |compiler| Some(Command::new(compiler).arg("--version").output().ok()?.stdout);
+    compilers.into_iter().map(version).collect()
 }
 
 /// Reads make's `[ 42%]` or Ninja's `[21/50]` from the start of a line.

@@ -22,7 +22,7 @@ use crate::units::{Nanos, Tokens};
 /// Find out whether one model, setting or build is faster than another, by timing them in turns
 #[derive(clap::Args)]
 #[command(
-    after_help = "Each combination of the listed values is a variant. The first value of each flag gives the baseline.
+    after_help = "Each combination of the listed values is a variant. The first value of each flag gives the baseline. With several builds, each is compared with the first build.
 
 Examples:
   llm-dyno compare -m model.gguf -t 8,16

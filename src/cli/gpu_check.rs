@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::build_flags::BuildFlags;
 use super::measuring;
 use super::outcome::Outcome;
 use super::output::OutputFlag;
@@ -11,14 +12,15 @@ use super::recorder::Recorder;
 use crate::model::Store;
 use crate::progress::Progress;
 use crate::report;
-use crate::study::GpuCheck;
+use crate::study::{GpuCheck, Runner};
 
 /// Check that llm-dyno measures correctly on this GPU: layer placement, timing, memory, energy and
 /// --fill fast
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   llm-dyno gpu-check
-  llm-dyno gpu-check --device CUDA1")]
+  llm-dyno gpu-check --device CUDA1
+  llm-dyno gpu-check --llama-cpp ~/llama.cpp")]
 pub struct CheckGpu {
     /// The device to check, as `llm-dyno devices` names it [default: the first GPU]
     #[arg(long, value_name = "NAME")]
@@ -37,14 +39,18 @@ pub struct CheckGpu {
     results: PathBuf,
     #[command(flatten)]
     output: OutputFlag,
+    #[command(flatten)]
+    builds: BuildFlags,
 }
 
 impl CheckGpu {
     pub fn run(self, arguments: &[String]) -> Result<Outcome> {
-        let check = GpuCheck::on(self.device, self.rpc, self.layers, self.pairs.into())?;
+        ensure!(self.builds.values().len() <= 1, "gpu-check takes one build");
+        let build = self.builds.all()?.iter().flatten().next();
+        let check = GpuCheck::on(self.device, self.rpc, self.layers, self.pairs.into(), build)?;
         let mut recorder = Recorder::in_folder(&self.results)?;
         let store = Store { progress: Progress::Shown, ..Store::default() };
-        let runner = measuring::runner(false)?;
+        let runner = Runner { builds: self.builds.opened(), ..measuring::runner(false)? };
         let record = check.run(&store, &runner, arguments, &mut recorder)?;
         let results =
             self.output.render(|| report::machine::checks_table(&record.checks), &record.checks)?;

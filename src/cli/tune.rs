@@ -25,7 +25,7 @@ Examples:
   llm-dyno tune -m model.gguf -p 0 -d 8192 -t 4-16+4 -ctk f16,q8_0"
 )]
 pub struct Tune {
-    /// The time to spend on each test, after every candidate has been timed once [default: 12]
+    /// The time to spend on each test, beyond loading the candidates and their first turns [default: 12]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     budget: Option<Nanos>,
     #[command(flatten)]

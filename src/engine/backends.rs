@@ -12,9 +12,13 @@ struct GpuBackend {
     is_built: bool,
 }
 
+/// Both engines have Metal on Apple silicon, even without the Cargo feature.
+pub const HAS_METAL: bool =
+    cfg!(any(feature = "metal", all(target_os = "macos", target_arch = "aarch64")));
+
 const GPU_BACKENDS: [GpuBackend; 4] = [
     GpuBackend { device_prefix: "CUDA", feature: "cuda", is_built: cfg!(feature = "cuda") },
-    GpuBackend { device_prefix: "MTL", feature: "metal", is_built: cfg!(feature = "metal") },
+    GpuBackend { device_prefix: "MTL", feature: "metal", is_built: HAS_METAL },
     GpuBackend { device_prefix: "Vulkan", feature: "vulkan", is_built: cfg!(feature = "vulkan") },
     GpuBackend { device_prefix: "ROCm", feature: "rocm", is_built: cfg!(feature = "rocm") },
 ];

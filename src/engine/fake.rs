@@ -1,12 +1,13 @@
 //! An engine that does no work, for tests and for measuring the harness itself.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::traits::{Capabilities, Engine, Loader};
+use super::traits::{Capabilities, Engine, FastFill, Loader};
 use crate::error::{Error, Result};
-use crate::record::{CPU, CacheType, Effective, Memory, Placed, Settings, Test};
-use crate::units::Tokens;
+use crate::native::backend::Device;
+use crate::record::{CPU, CacheType, DeviceMemory, Effective, Memory, Placed, Settings, Test};
+use crate::units::{Bytes, Tokens};
 
 /// A failure that the fake engine shows once its cache reaches the given position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,15 @@ pub struct Fake {
     pub largest: Option<Tokens>,
     /// The GPU that the engine claims to run on. With `None`, it claims the CPU.
     pub gpu: Option<Placed>,
+    /// Made-up devices, each with what the model takes there. Their `kv_bytes` are for one token.
+    /// Without any, the loader has no forecast.
+    pub devices: Vec<(Device, DeviceMemory)>,
+    /// The GPUs whose memory was asked for. All clones of this loader share the list.
+    pub asked_gpus: Rc<RefCell<Vec<String>>>,
+    /// Whether the engine claims that the CPU computes a part of the layers on its GPU.
+    pub shares_with_cpu: bool,
+    /// How long each call of `rewind` takes.
+    pub rewind_pause: std::time::Duration,
     /// How long each call of `feed` takes.
     pub pause: std::time::Duration,
     /// Counts the tokens that were fed. All clones of this loader and their engines share the count.
@@ -46,8 +56,22 @@ impl Loader for Fake {
         Ok(())
     }
 
-    fn forecast(&mut self, _: &Settings, _: Test) -> Result<Option<Memory>> {
-        Ok(None)
+    fn forecast(&mut self, _: &Settings, test: Test) -> Result<Option<Memory>> {
+        let n_ctx = test.context();
+        let mut devices = Vec::new();
+        for (_, needs) in &self.devices {
+            let kv_bytes = needs.kv_bytes.map(|Bytes(each)| Bytes(each * u64::from(n_ctx.0)));
+            devices.push(DeviceMemory { kv_bytes, ..needs.clone() });
+        }
+        Ok((!devices.is_empty()).then_some(Memory { n_ctx, devices }))
+    }
+
+    fn devices(&mut self, gpus: &[String]) -> Vec<Device> {
+        self.asked_gpus.borrow_mut().extend_from_slice(gpus);
+        let made_up = self.devices.iter().map(|(device, _)| device.clone());
+        let asked_for = made_up.filter(|device| device.name == CPU || gpus.contains(&device.name));
+        // A later entry for the CPU replaces the real one.
+        [Device::cpu()].into_iter().chain(asked_for).collect()
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {
@@ -55,6 +79,10 @@ impl Loader for Fake {
             return Err(Error::Engine(format!("no room for {capacity} tokens")));
         }
         let device = self.gpu.clone().unwrap_or_else(|| Placed::on(CPU));
+        let mut placement = vec![Placed { layers: 1, ..device }];
+        if self.shares_with_cpu {
+            placement.push(Placed { shares_layers: true, ..Placed::on(CPU) });
+        }
         let effective = Effective {
             description: None,
             n_ctx: Some(capacity),
@@ -64,7 +92,7 @@ impl Loader for Fake {
             type_k: CacheType::F32,
             type_v: CacheType::F32,
             compute_type: "f32".into(),
-            placement: vec![Placed { layers: 1, ..device }],
+            placement,
             graph_parts: None,
             scratch_offset_bytes: None,
             keeps_no_cache: false,
@@ -93,7 +121,7 @@ impl Engine for FakeEngine {
             sequences: self.sequences,
             vocabulary: 256,
             first_token: Some(0),
-            fast_fill_is_neutral: false,
+            fast_fill: FastFill::Absent,
         }
     }
 
@@ -141,6 +169,7 @@ impl Engine for FakeEngine {
     }
 
     fn rewind(&mut self) -> Result<()> {
+        std::thread::sleep(self.fake.rewind_pause);
         self.position = self.mark;
         Ok(())
     }

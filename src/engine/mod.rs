@@ -16,11 +16,13 @@ mod traits;
 pub use crate::native::api::{Header, Libraries, load as load_llama_cpp};
 pub use crate::native::backend::{Device, devices, has_gpu};
 pub use crate::native::vocabulary::Vocabulary;
+pub use backends::HAS_METAL;
+pub use candle::{THREAD_VARIABLES, set_thread_variables};
 pub use llama::Inspection;
 pub use matmul::{MatmulSetup, Matmuls};
 pub use observer::Observer;
 pub use spec::{EngineSpec, Features};
-pub use traits::{Engine, Loader, Speculative};
+pub use traits::{Engine, FastFill, Loader, Speculative};
 
 use crate::error::Result;
 use crate::model::Model;

@@ -22,8 +22,6 @@ pub struct Features {
     pub forecasts_memory: bool,
     /// Contexts in one process can have different thread counts.
     pub threads_per_context: bool,
-    /// The engine lists its devices with their free memory.
-    pub lists_devices: bool,
     /// Flash attention is a setting, and not fixed by the model.
     pub switches_flash_attention: bool,
     /// The engine can choose by itself which layers go to a GPU (`-fitt`).
@@ -47,7 +45,6 @@ impl Features {
             EngineKind::Llama => Self {
                 forecasts_memory: true,
                 threads_per_context: true,
-                lists_devices: true,
                 switches_flash_attention: true,
                 can_choose_placement: true,
                 fills_fast: true,
@@ -59,7 +56,6 @@ impl Features {
             EngineKind::Candle => Self {
                 forecasts_memory: false,
                 threads_per_context: false,
-                lists_devices: false,
                 switches_flash_attention: false,
                 can_choose_placement: false,
                 fills_fast: false,

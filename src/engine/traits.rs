@@ -2,9 +2,10 @@
 
 use super::observer::Observer;
 use crate::error::{Error, Result};
+use crate::native::backend::Device;
 use crate::native::vocabulary::Vocabulary;
 use crate::record::{Drafting, Effective, LoadSettings, Memory, Settings, Speculation, Test};
-use crate::units::{Bytes, Tokens};
+use crate::units::{Bytes, Sha256, Tokens};
 
 /// A loaded model with a KV cache. With `-np`, the cache holds several sequences, and all of them
 /// have the same length.
@@ -47,6 +48,22 @@ pub trait Engine {
     /// tokens are computed, and their cache entries are repeated to fill the rest.
     fn fill_fast(&mut self, _seed: &[u32], _depth: Tokens) -> Result<()> {
         Err(Error::Unsupported("this engine has no fast fill; use --fill auto".into()))
+    }
+
+    /// An engine whose fast fill is [`FastFill::ToBeChecked`] has this and the next two methods.
+    fn copy_cache(&mut self) -> Result<CacheCopy> {
+        Err(lacks("copies of its cache"))
+    }
+
+    /// Replaces every sequence in the cache with a copy.
+    fn restore_cache(&mut self, _copy: &CacheCopy) -> Result<()> {
+        Err(lacks("copies of its cache"))
+    }
+
+    /// A hash of all that could decide how a fast fill affects the rates: the model, the engine's
+    /// build, the devices with their drivers, and the settings of the cache.
+    fn identity(&self) -> Sha256 {
+        Sha256::of("")
     }
 
     /// Returns the memory that is allocated now, or `None` if the engine cannot tell. To find out,
@@ -123,9 +140,24 @@ pub struct Capabilities {
     pub vocabulary: u32,
     /// The beginning-of-sequence (BOS) token, if the model wants one.
     pub first_token: Option<u32>,
-    /// Whether, for this kind of model and device, a fast fill is known to give the same rates as a
-    /// cache whose tokens were all computed.
-    pub fast_fill_is_neutral: bool,
+    pub fast_fill: FastFill,
+}
+
+/// Whether a fast fill gives the same rates as a cache whose tokens were all computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FastFill {
+    /// The engine has no fast fill for this model.
+    Absent,
+    /// Fast fill is known to give the same rates for this kind of model and device.
+    Sound,
+    /// The rates of the two kinds of fill must be compared on this device before fast fill is chosen.
+    ToBeChecked,
+}
+
+/// A copy of the first sequence in an engine's cache, in a form that only that engine can read.
+pub struct CacheCopy {
+    pub position: Tokens,
+    pub bytes: Vec<u8>,
 }
 
 /// An engine together with the observer that times its kernels.
@@ -152,6 +184,11 @@ pub trait Loader {
     /// Fails if the test cannot run with these settings. Otherwise it returns the memory that the
     /// test will use, or `None` if the engine cannot tell without allocating that memory.
     fn forecast(&mut self, settings: &Settings, test: Test) -> Result<Option<Memory>>;
+
+    /// Describes the CPU, and those of these GPUs that the engine knows.
+    fn devices(&mut self, _gpus: &[String]) -> Vec<Device> {
+        vec![Device::cpu()]
+    }
 
     /// Returns a lower bound on the test's main memory, for when `forecast` gives `None`.
     fn least_memory(&mut self, _settings: &Settings, _test: Test) -> Result<Bytes> {

@@ -2,8 +2,8 @@
 
 use super::document::Document;
 
-/// Each seed holds one result: llama-bench's JSON, CSV and table, llama-batched-bench's table, and a
-/// page of the registry.
+/// Each seed holds one result: llama-bench's JSON, CSV and table, llama-batched-bench's table, and
+/// text copied from a web page of local-ai-registry, a public collection of benchmark results.
 const SEEDS: [&str; 5] = [
     "[\n{\"n_prompt\": 8, \"n_gen\": 0, \"avg_ts\": 4.0, \"avg_ns\": 2e9, \"samples_ns\": [2e9], \"model_type\": \"é Q4_0\"},\n",
     "model_type;n_prompt;n_gen;avg_ns;avg_ts\nx;8;0;2E+09;4,0\n",

@@ -10,8 +10,8 @@ use super::setup::{CIRCUMSTANCE_KEYS, MODEL_KEYS, SETTING_KEYS};
 struct Work {
     description: String,
     streams: Option<u64>,
-    /// Which of the three kinds of rate the entry has. This is set only for the registry's format,
-    /// where a prefill row and a decode row can be alike in everything else.
+    /// Which of the three kinds of rate the entry has. This is set only for the format of
+    /// local-ai-registry, where a prefill row and a decode row can be alike in everything else.
     registry_rates: [bool; 3],
 }
 

@@ -20,15 +20,15 @@ pub const SETTING_KEYS: [&str; 24] = [
     "engine", "workload", "n_threads", "n_batch", "n_ubatch", "type_k", "type_v", "flash_attn",
     "n_gpu_layers", "n_cpu_moe", "split_mode", "main_gpu", "no_kv_offload", "devices", "tensor_split",
     "embeddings", "tensor_buft_overrides", "no_op_offload", "no_host", "repack", "fit_target",
-    "fit_min_ctx", "is_pp_shared", "set",
+    "fit_min_ctx", "is_pp_shared", "set_fields",
 ];
 
 /// The keys in which two results may differ and still be paired, such as the build and the machine.
 #[rustfmt::skip]
-pub const CIRCUMSTANCE_KEYS: [&str; 17] = [
+pub const CIRCUMSTANCE_KEYS: [&str; 19] = [
     "build_commit", "build_number", "cpu_info", "gpu_info", "backends", "model_filename", "use_mmap",
     "use_direct_io", "load_mode", "lazy_mode", "cpu_mask", "cpu_strict", "poll", "input", "speculate",
-    "build_label", "build_sha256",
+    "build_label", "build_sha256", "gpu_driver", "gpu_power_limit",
 ];
 
 /// Picks the set-up out of a row whose fields have llama-bench's names.

@@ -12,6 +12,7 @@ use crate::units::Tokens;
 /// mixture-of-experts model uses as many different experts as it would in real use.
 pub const TEXT: &str = include_str!("input.txt");
 
+#[derive(Clone)]
 pub struct TokenSource {
     rng: SmallRng,
     vocabulary_size: u32,

@@ -86,6 +86,13 @@ impl Probe {
         self.rig.reach(self.step.depth, self.step.fill)
     }
 
+    /// Every step must run the same kernels. In a cache that grows by one token at a time, as
+    /// candle's does, each position has other shapes, and a GPU's library picks its kernels by those.
+    fn rewinds_before_each_step(&self) -> bool {
+        let effective = self.rig.effective();
+        self.step.phase == Phase::Prefill || (effective.n_ctx.is_none() && !effective.is_cpu_only())
+    }
+
     /// Runs one step, and returns when it started and ended.
     fn run_step(&mut self) -> Result<Range<Instant>> {
         self.rig.timed_span(self.step.phase, self.step.tokens)
@@ -108,7 +115,7 @@ impl Probe {
 
     fn list_kernels_once(&mut self) -> Result<(Listing, Fill)> {
         let fill = self.rewind()?;
-        if self.step.phase == Phase::Decode {
+        if !self.rewinds_before_each_step() {
             // Attention's work grows with the position, so the listed step is one from the middle
             // of a burst.
             self.run_untimed_steps(DECODE_WARM_UP_STEPS + DECODE_PAIRS)?;
@@ -126,7 +133,7 @@ impl Probe {
     pub fn time_burst(&mut self) -> Result<BurstTimes> {
         let mut burst =
             BurstTimes { plain_ns: Nanos::ZERO, kernels_ns: vec![Nanos::ZERO; self.kernel_count] };
-        if self.step.phase == Phase::Decode {
+        if !self.rewinds_before_each_step() {
             self.rewind()?;
             self.run_untimed_steps(DECODE_WARM_UP_STEPS)?;
         }
@@ -134,7 +141,7 @@ impl Probe {
             let mut order = [true, false];
             order.shuffle(&mut rand::rng());
             for is_observed in order {
-                if self.step.phase == Phase::Prefill {
+                if self.rewinds_before_each_step() {
                     self.rewind()?;
                 }
                 if is_observed {

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::checks::{check_finite, check_position};
 use super::input::{self, TokenSource};
-use crate::engine::{self, Engine};
+use crate::engine::{self, Engine, FastFill};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::record::{Effective, Fill, Input, Memory, Phase, Settings, Test};
+use crate::record::{Effective, Fill, FillCheck, Input, Memory, Phase, Settings, Test};
 use crate::units::Tokens;
 
 /// A fast fill computes this many tokens, and repeats their cache entries to reach the depth.
@@ -17,10 +17,13 @@ const FAST_FILL_SEED: Tokens = Tokens(64);
 /// A loaded engine that takes one timed sample when asked.
 pub struct Rig {
     pub(super) engine: Box<dyn Engine>,
-    source: TokenSource,
+    pub(super) source: TokenSource,
     /// The tokens of the next sample. They are chosen before the clock starts.
     tokens: Vec<u32>,
     marked: MarkedDepth,
+    /// The check of fast fill, once a depth has needed one.
+    pub(crate) fill_check: Option<FillCheck>,
+    has_tried_fill_check: bool,
 }
 
 /// The depth that the engine rewinds to, and how the cache was filled up to that depth.
@@ -45,7 +48,14 @@ impl Rig {
     #[doc(hidden)]
     pub fn new(engine: Box<dyn Engine>, input: Input) -> Result<Self> {
         let source = TokenSource::new(engine.as_ref(), input)?;
-        Ok(Self { engine, source, tokens: Vec::new(), marked: MarkedDepth::EMPTY })
+        Ok(Self {
+            engine,
+            source,
+            tokens: Vec::new(),
+            marked: MarkedDepth::EMPTY,
+            fill_check: None,
+            has_tried_fill_check: false,
+        })
     }
 
     /// Returns the settings that the engine really uses, and the devices that hold the layers.
@@ -65,7 +75,7 @@ impl Rig {
     /// every token is computed.
     pub fn reach(&mut self, depth: Tokens, fill: Option<Fill>) -> Result<Fill> {
         let is_automatic = fill.is_none();
-        let wanted = self.choose_fill(depth, fill);
+        let wanted = self.choose_fill(depth, fill)?;
         // If a fast fill was only our own choice, computed tokens are just as good.
         let accepts_any_fill = is_automatic && wanted == Fill::Fast;
         let marked = self.marked;
@@ -98,19 +108,39 @@ impl Rig {
         Ok(used)
     }
 
-    fn choose_fill(&self, depth: Tokens, asked: Option<Fill>) -> Fill {
+    fn choose_fill(&mut self, depth: Tokens, asked: Option<Fill>) -> Result<Fill> {
         // At such a small depth, a fast fill would save nothing.
         if depth <= FAST_FILL_SEED {
-            return Fill::Computed;
+            return Ok(Fill::Computed);
         }
-        match asked {
-            Some(fill) => fill,
-            None if self.engine.capabilities().fast_fill_is_neutral => Fill::Fast,
-            None => Fill::Computed,
+        if let Some(fill) = asked {
+            return Ok(fill);
         }
+        let is_sound = match self.engine.capabilities().fast_fill {
+            FastFill::Absent => false,
+            FastFill::Sound => true,
+            FastFill::ToBeChecked => {
+                if !self.has_tried_fill_check {
+                    self.has_tried_fill_check = true;
+                    self.fill_check = match self.check_fast_fill() {
+                        // The cache has turned out to be of a kind that has no fast fill.
+                        Err(Error::Unsupported(_)) => None,
+                        check => check?,
+                    };
+                }
+                self.fill_check.is_some_and(|check| check.is_passed)
+            }
+        };
+        Ok(if is_sound { Fill::Fast } else { Fill::Computed })
     }
 
-    fn fill_fast(&mut self, depth: Tokens) -> Result<()> {
+    /// Empties the cache, so that the next `reach` fills it anew.
+    pub(super) fn forget_depth(&mut self) -> Result<()> {
+        self.marked = MarkedDepth::EMPTY;
+        self.engine.clear()
+    }
+
+    pub(super) fn fill_fast(&mut self, depth: Tokens) -> Result<()> {
         // The seed is the start of a single sequence, which the engine copies to all the others.
         self.source.draw(&mut self.tokens, Tokens::ZERO, FAST_FILL_SEED, 1);
         self.engine.fill_fast(&self.tokens, depth)

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rig::Rig;
 use crate::error::Result;
-use crate::record::{Fill, Phase, Test};
+use crate::record::{Fill, FillCheck, Phase, Test};
 use crate::units::{Nanos, Tokens};
 
 /// The work of one turn. If the test has a prompt, a slice is the whole test. Otherwise a slice is the
@@ -30,6 +30,9 @@ pub struct Timed {
     /// How the cache was filled to the depth. This is `None` if the slice went on from where the
     /// previous slice ended.
     pub fill: Option<Fill>,
+    /// The check by which the rig chose its fill, if it needed one.
+    #[serde(default)]
+    pub fill_check: Option<FillCheck>,
 }
 
 impl Rig {
@@ -51,7 +54,7 @@ impl Rig {
                 spans.push((phase, tokens, self.sample(phase, tokens)?.into()));
             }
         }
-        Ok(Timed { spans, fill: Some(fill) })
+        Ok(Timed { spans, fill: Some(fill), fill_check: self.fill_check })
     }
 
     fn slice_of_generation(&mut self, slice: Slice) -> Result<Timed> {
@@ -66,6 +69,10 @@ impl Rig {
         }
         self.sample(Phase::Decode, warm_up)?;
         let time = self.sample(Phase::Decode, stride)?;
-        Ok(Timed { spans: vec![(Phase::Decode, stride, time.into())], fill })
+        Ok(Timed {
+            spans: vec![(Phase::Decode, stride, time.into())],
+            fill,
+            fill_check: self.fill_check,
+        })
     }
 }

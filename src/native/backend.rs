@@ -108,6 +108,22 @@ pub struct Device {
     pub free_bytes: Bytes,
 }
 
+impl Device {
+    /// The CPU with the main memory. ggml's own entry for it calls all of that memory free.
+    pub fn cpu() -> Self {
+        let memory = HostMemory::read();
+        Self {
+            name: CPU.into(),
+            description: system::cpu_name().unwrap_or_default(),
+            is_gpu: false,
+            is_unified: false,
+            pci_id: None,
+            total_bytes: memory.total,
+            free_bytes: memory.available,
+        }
+    }
+}
+
 /// Returns ggml's list of devices. `flag` is the setting that needs it.
 pub(super) fn registry(flag: &str) -> Result<&'static Registry> {
     api().registry.as_ref().ok_or_else(|| lacks(flag, "ggml's list of devices"))
@@ -142,6 +158,11 @@ fn has_device_ids() -> bool {
 }
 
 impl Handle {
+    fn name(self) -> String {
+        // SAFETY: the device is alive, and so is its name.
+        unsafe { from_c_string((self.registry.ggml_backend_dev_name)(self.raw)) }
+    }
+
     pub fn is_gpu(self) -> bool {
         // SAFETY: the device is alive.
         let kind = unsafe { (self.registry.ggml_backend_dev_type)(self.raw) };
@@ -197,25 +218,37 @@ pub fn devices() -> Vec<Device> {
     if api().registry.is_some() {
         return handles().into_iter().map(Handle::properties).collect();
     }
-    let memory = HostMemory::read();
-    vec![Device {
-        name: CPU.into(),
-        description: system::cpu_name().unwrap_or_default(),
-        is_gpu: false,
-        is_unified: false,
-        pci_id: None,
-        total_bytes: memory.total,
-        free_bytes: memory.available,
-    }]
+    vec![Device::cpu()]
+}
+
+/// Returns `None` if there is no such device.
+pub fn device(name: &str) -> Option<Device> {
+    handles().into_iter().find(|handle| handle.name() == name).map(Handle::properties)
+}
+
+/// Whether this build lets us choose its devices.
+pub fn lists_devices() -> bool {
+    api().registry.is_some()
+}
+
+/// With `-sm tensor`, ggml joins the GPUs into one device named `Meta()`, and only the log of the
+/// model's load lists them. This returns the names of those GPUs, or else the one name that it is given.
+pub(super) fn members(device: &str, load_log: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    if device.starts_with("Meta(") {
+        let lines = regex::regex!(r"(?m)^\w+: - device \d+: (\S+)").captures_iter(load_log);
+        names.extend(lines.map(|line| line[1].to_owned()));
+    }
+    if names.is_empty() { vec![device.to_owned()] } else { names }
 }
 
 /// Starts a device's entry in a row's placement. The entry has no layers and no bytes yet.
 pub fn describe(name: &str) -> Placed {
-    match device_named(name).map(Handle::properties) {
-        Ok(Device { description, pci_id, is_unified, .. }) => {
+    match device(name) {
+        Some(Device { description, pci_id, is_unified, .. }) => {
             Placed { description: Some(description), pci_id, is_unified, ..Placed::on(name) }
         }
-        Err(_) => Placed::on(name),
+        None => Placed::on(name),
     }
 }
 
@@ -224,7 +257,7 @@ pub(super) fn device_named(name: &str) -> Result<Handle> {
     // SAFETY: the name outlives the call.
     let raw = unsafe { (registry.ggml_backend_dev_by_name)(c_string(name)?.as_ptr()) };
     if raw.is_null() {
-        let known: Vec<_> = devices().into_iter().map(|device| device.name).collect();
+        let known: Vec<_> = handles().into_iter().map(Handle::name).collect();
         let known = known.join(", ");
         return Err(Error::Unsupported(format!(
             "llama.cpp has no device {name}; this build has {known}"

@@ -51,7 +51,34 @@ impl Context {
         let user_data = (&raw mut list).cast();
         // SAFETY: the shim calls `add_to_list` only before it returns, while `list` is alive.
         unsafe { dyno_memory_breakdown(breakdown, self.raw(), add_to_list, user_data) };
-        list
+        list.into_iter().flat_map(|buffer| self.split_among_members(buffer)).collect()
+    }
+
+    /// With `-sm tensor`, several GPUs share one type of buffer. llama.cpp then gives the size on the
+    /// fullest of them, except that a dry run gives the weights and the cache of all together.
+    fn split_among_members(&self, buffer: BufferUse) -> Vec<BufferUse> {
+        let model = self.model();
+        let members = backend::members(&buffer.device, model.load_log());
+        if members.len() == 1 {
+            return vec![BufferUse { device: members[0].clone(), ..buffer }];
+        }
+        let shares = model.shares(members.len());
+        let share_given = if model.allocation().has_weights() {
+            shares.iter().copied().fold(0.0, f64::max)
+        } else {
+            shares.iter().sum()
+        };
+        let mut split = Vec::new();
+        for (device, share) in members.into_iter().zip(shares) {
+            let part = |Bytes(size)| Bytes((size as f64 * share / share_given) as u64);
+            split.push(BufferUse {
+                device,
+                model: part(buffer.model),
+                cache: part(buffer.cache),
+                ..buffer
+            });
+        }
+        split
     }
 }
 

@@ -7,7 +7,7 @@ use super::api::api;
 use super::c_strings::{c_path, from_c_string};
 use super::model_params::{ModelParams, set_load_mode};
 pub use super::placement::fit;
-use super::{log, sys};
+use super::{backend, log, sys};
 use crate::error::{Error, Result};
 use crate::record::{CPU, LoadMode, LoadSettings, Unapplied};
 use crate::units::Tokens;
@@ -64,7 +64,7 @@ pub struct Model {
     learned_positions: Option<Tokens>,
     fallback: Option<(LoadMode, Unapplied)>,
     /// The parameters must stay alive, because llama.cpp keeps the pointers in them.
-    _params: ModelParams,
+    params: ModelParams,
 }
 
 impl Model {
@@ -131,7 +131,7 @@ impl Model {
             learned_positions: position_table.map(|table| Tokens(table.ne[1] as u32)),
             fallback: find_fallback(load_mode, &log.text),
             load_log: log.text,
-            _params: kept,
+            params: kept,
         })
     }
 
@@ -168,6 +168,21 @@ impl Model {
 
     pub fn allocation(&self) -> Allocation {
         self.allocation
+    }
+
+    /// Whether `-ot` or `-ncmoe` has put any tensor into main memory. The log then has a line such as
+    /// "tensor blk.0.ffn_up_exps.weight (9 MiB q4_0) buffer type overridden to CUDA_Host".
+    pub fn has_overrides_to_cpu(&self) -> bool {
+        let mut overrides =
+            self.load_log.lines().filter_map(|it| it.split_once("buffer type overridden to "));
+        overrides.any(|(_, to)| to.starts_with(CPU) || to.ends_with("_Host") || to == "AMX")
+    }
+
+    /// The shares that `-ts` gives to the first `count` devices. Without that flag, they are equal.
+    pub fn shares(&self, count: usize) -> Vec<f64> {
+        let given =
+            Vec::from_iter(self.params.tensor_split.iter().take(count).map(|&it| f64::from(it)));
+        if given.iter().all(|&share| share == 0.0) { vec![1.0; count] } else { given }
     }
 
     /// The number of layers on each device.
@@ -291,7 +306,8 @@ fn count_layers_by_device(log: &str, model_layers: u32) -> BTreeMap<String, u32>
     for line in log.lines() {
         if let Some((_, rest)) = line.split_once(" assigned to device ") {
             let device = rest.split(", is_swa").next().unwrap_or(rest);
-            *layers.entry(device.to_owned()).or_default() += 1;
+            // A layer that is split over several GPUs counts for the first, so that it counts once.
+            *layers.entry(backend::members(device, log).remove(0)).or_default() += 1;
         }
     }
     if !layers.is_empty() {

@@ -23,7 +23,7 @@ pub const END_OF_OVERRIDES: TensorOverride =
 pub struct ModelParams {
     pub params: Params,
     _devices: Vec<sys::ggml_backend_dev_t>,
-    _tensor_split: Vec<f32>,
+    pub tensor_split: Vec<f32>,
     _override_patterns: Vec<CString>,
     _tensor_overrides: Vec<TensorOverride>,
     metadata_overrides: Vec<sys::llama_model_kv_override>,
@@ -79,7 +79,7 @@ impl ModelParams {
         Ok(Self {
             params,
             _devices: devices,
-            _tensor_split: tensor_split,
+            tensor_split,
             _override_patterns: override_patterns,
             _tensor_overrides: tensor_overrides,
             metadata_overrides: Vec::new(),

@@ -67,5 +67,7 @@ pub fn fit(shards: &[PathBuf], settings: &Settings, capacity: Tokens) -> Result<
         }
     }
     let n_gpu_layers = model.params.get("n_gpu_layers").expect("every build has it") as i32;
+    // Without the zeros at its end, a placement that changes nothing equals the defaults.
+    while tensor_split.pop_if(|share| *share == 0.0).is_some() {}
     Ok(LoadSettings { n_gpu_layers, tensor_split, tensor_overrides, ..unplaced })
 }

@@ -56,12 +56,15 @@ pub fn scratch_memory(size: Bytes, spill: Option<&Path>) -> Result<MmapMut> {
     unsafe { MmapMut::map_mut(&file) }.cannot("write to the folder", folder)
 }
 
+/// Whether this is known to be the process's only thread. Only Linux tells that.
+pub fn is_single_threaded() -> bool {
+    std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1)
+}
+
 /// Sets an environment variable, for a library that takes a setting in no other way.
 pub fn set_variable(name: &str, value: &str) {
     if std::env::var(name).as_deref() != Ok(value) {
-        // SAFETY: no other thread may read the environment meanwhile. Rust's readers take a lock.
-        // C code reads it only while loading a model, which happens on this thread, and while
-        // resolving a host name, which has finished by now.
+        // SAFETY: the callers make sure that no other thread is reading the environment from C code.
         unsafe { std::env::set_var(name, value) }
     }
 }

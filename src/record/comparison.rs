@@ -77,7 +77,7 @@ pub struct Variant {
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum LogitCheck {
-    /// Each figure is the root mean square of the logits' differences, as a share of the standard
+    /// Each figure is the standard deviation of the logits' differences, as a share of the standard
     /// deviation of the baseline's logits. It is the median over several tokens.
     Differences {
         prefill: f64,

@@ -56,9 +56,11 @@ impl Effective {
         self.placement.iter().filter(|placed| !placed.is_cpu())
     }
 
-    /// Lists the devices that compute: every GPU in use, and the CPU if it has a layer.
+    /// Lists the devices that compute: every GPU in use, and the CPU if it has a layer or a part of one.
     pub(crate) fn working(&self) -> impl Iterator<Item = &Placed> {
-        self.placement.iter().filter(|placed| placed.layers > 0 || !placed.is_cpu())
+        self.placement
+            .iter()
+            .filter(|placed| placed.layers > 0 || placed.shares_layers || !placed.is_cpu())
     }
 
     /// Whether no device but the CPU has a layer or a buffer.
@@ -66,8 +68,8 @@ impl Effective {
         self.gpus().next().is_none()
     }
 
-    pub(crate) fn has_cpu_layers(&self) -> bool {
-        self.placement.iter().any(|placed| placed.is_cpu() && placed.layers > 0)
+    pub(crate) fn computes_on_cpu(&self) -> bool {
+        self.working().any(Placed::is_cpu)
     }
 
     /// Counts the layers on all GPUs. As with `-ngl`, the output head counts as one layer.
@@ -103,6 +105,16 @@ pub struct Placed {
     pub is_unified: bool,
     /// The number of layers on this device. The output head counts as one layer.
     pub layers: u32,
+    /// Whether it computes a part of layers that count for another device. The CPU does that with
+    /// `-nkvo`, `-ncmoe` and `-ot`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_layers: bool,
+    /// The version of a GPU's driver, if a sensor tells it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver: Option<String>,
+    /// The most power that a GPU is allowed to draw, if a sensor tells it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub power_limit_watts: Option<f64>,
     pub weights_bytes: Option<Bytes>,
     /// The size of the cache that the row was timed in. It can be more than the row needs, since
     /// rows of different context sizes may share one cache.

@@ -30,6 +30,15 @@ impl Memory {
     }
 }
 
+/// A GPU that had less memory free than a row needs there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Shortfall {
+    pub device: String,
+    pub needed_bytes: Bytes,
+    pub free_bytes: Bytes,
+}
+
 /// The memory that a model takes on one device. An absent size was not measured.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::build::EngineBuild;
 use super::choices::{Fill, Input};
 use super::effective::Effective;
-use super::memory::Memory;
+use super::fill_check::FillCheck;
+use super::memory::{Memory, Shortfall};
 use super::redact::Redactor;
 use super::sample::{Pass, Sample};
 use super::settings::{Settings, Test};
@@ -60,6 +61,12 @@ pub struct Row {
     pub input: Option<Input>,
     /// How the KV cache was filled up to the test's depth.
     pub fill: Option<Fill>,
+    /// The check by which `fill` was chosen, on a device where fast fill is not known to be sound.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fill_check: Option<FillCheck>,
+    /// The GPUs that had too little free memory for this row before it ran.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shortfalls: Vec<Shortfall>,
     /// The memory that this row needs at its own context size, even if it ran in a larger cache.
     pub memory: Option<Memory>,
     /// Whether more was in memory than this row needs while it ran: other rows' caches, or a cache
@@ -93,6 +100,8 @@ impl Row {
             effective: None,
             input: None,
             fill: None,
+            fill_check: None,
+            shortfalls: Vec::new(),
             memory: None,
             shared_allocation: false,
             warmup: Vec::new(),

@@ -118,6 +118,10 @@ pub struct GpuReading {
     /// The GPU memory that the engine's process uses.
     pub process_bytes: Option<Bytes>,
     pub utilization_percent: Option<u32>,
+    /// How busy the GPU was before the first model was loaded, which was the work of other processes.
+    pub base_utilization_percent: Option<u32>,
+    /// How busy other processes kept the GPU in this interval, if the driver tells processes apart.
+    pub other_processes_percent: Option<u32>,
     pub power_watts: Option<f64>,
     pub energy_joules: Option<Joules>,
     pub energy_source: Option<EnergySource>,
@@ -137,6 +141,10 @@ pub enum EnergySource {
     Rapl,
     /// A GPU's energy counter, read through NVML, which is NVIDIA's management library.
     NvmlCounter,
+    /// The energy counters of an Apple chip's GPU, read through IOReport.
+    Ioreport,
+    /// The power readings of Linux's driver for AMD GPUs, multiplied by time.
+    AmdgpuPower,
     /// NVML's power readings multiplied by time, for a GPU that has no energy counter.
     NvmlPower,
 }
@@ -155,7 +163,8 @@ impl EnergySource {
     pub(crate) fn least_window(self) -> Nanos {
         Nanos::from_millis(match self {
             Self::Rapl => 10,
-            Self::NvmlCounter => 1000,
+            Self::NvmlCounter | Self::Ioreport => 1000,
+            Self::AmdgpuPower => 2000,
             Self::NvmlPower => 5000,
         })
     }

@@ -80,7 +80,10 @@ fn placement(row: &Row) -> Option<String> {
     if let [only] = devices.as_slice() {
         return Some(only.device.clone());
     }
-    let each = devices.iter().map(|placed| format!("{} {}", placed.device, placed.layers));
+    let each = devices.iter().map(|placed| match placed.layers {
+        0 => placed.device.clone(),
+        layers => format!("{} {layers}", placed.device),
+    });
     Some(Vec::from_iter(each).join(", "))
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::bench::label;
 use super::cells::model_label;
 use super::run;
-use crate::record::{EngineBuild, Fill, LayerCut, LogitCheck, Record, Row, Status};
+use crate::record::{EngineBuild, Fill, FillCheck, LayerCut, LogitCheck, Record, Row, Status};
 use crate::telemetry::{self, Warning};
 
 /// The rows that have one kind of warning.
@@ -125,6 +125,16 @@ fn about_row(record: &Record, row: &Row) -> Vec<String> {
     let mut notes = Vec::new();
     if row.fill == Some(Fill::Fast) {
         notes.push("fast fill: depths were filled with copies of a few computed tokens; --fill computed computes them all".into());
+    }
+    if let Some(FillCheck { depth, prefill, decode, is_passed }) = row.fill_check {
+        let outcome = if is_passed {
+            "within 2%"
+        } else {
+            "not known to be within 2%, so depths were computed"
+        };
+        notes.push(format!(
+            "at a depth of {depth}, a fast fill gave {name} {prefill:.3} of a computed cache's prefill rate and {decode:.3} of its decode rate: {outcome}"
+        ));
     }
     if let Some(trained) = record.models[row.model].facts.trained_context
         && context > trained

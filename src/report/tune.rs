@@ -34,7 +34,7 @@ fn section(record: &Record, tuning: &Tuning) -> String {
     let repeats = candidates.filter(|candidate| matches!(candidate.fate, Fate::SameAs(_))).count();
     if repeats > 0 {
         bullets.push(format!(
-            "{repeats} more differ only in batch sizes that make no difference to this test."
+            "{repeats} more differ only in settings that make no difference to this test."
         ));
     }
     let list = String::from_iter(bullets.iter().map(|bullet| format!("- {}\n", plain(bullet))));

@@ -2,11 +2,14 @@
 
 use super::free_memory::{BytesByDevice, FreeMemory};
 use super::rig::{Group, Sharing, WorkerKey};
-use crate::record::{Memory, Settings};
+use crate::record::{CPU, Memory, Settings};
+use crate::units::Bytes;
 use crate::worker::RigId;
 
 /// Each rig may need a worker of its own, so this limits the number of processes.
 const MAX_RIGS_IN_GROUP: usize = 32;
+/// What a GPU's driver takes for each process that uses the GPU. CUDA's is some hundreds of MiB.
+const DRIVER_BYTES_PER_PROCESS: Bytes = Bytes(512 << 20);
 
 /// What one rig takes while it is open.
 pub(super) struct RigNeed {
@@ -28,9 +31,30 @@ impl RigNeed {
     }
 }
 
-fn add(total: &mut BytesByDevice, more: &BytesByDevice) {
-    for (device, &bytes) in more {
-        *total.entry(device.clone()).or_default() += bytes;
+/// What the rigs of one group take together.
+#[derive(Default)]
+struct Total {
+    weights: BytesByDevice,
+    /// The caches, the compute buffers, and what a GPU's driver takes for each further process.
+    rest: BytesByDevice,
+}
+
+impl Total {
+    fn add(&mut self, need: &RigNeed, shares_worker: bool) {
+        for (device, &bytes) in &need.context {
+            *self.rest.entry(device.clone()).or_default() += bytes;
+        }
+        if shares_worker {
+            return;
+        }
+        for (device, &bytes) in &need.weights {
+            // The first process on a GPU adds nothing for the driver. The free memory was read by
+            // a process that was using the GPU, so one such amount is already missing from it.
+            if device != CPU && self.weights.contains_key(device) {
+                *self.rest.entry(device.clone()).or_default() += DRIVER_BYTES_PER_PROCESS;
+            }
+            *self.weights.entry(device.clone()).or_default() += bytes;
+        }
     }
 }
 
@@ -46,22 +70,19 @@ pub(super) fn groups(rigs: Vec<RigNeed>, free: &FreeMemory, sharing: Sharing) ->
     }
 
     let mut groups: Vec<Group> = Vec::new();
-    let mut total = BytesByDevice::new();
+    let mut total = Total::default();
     for (index, need) in ordered.iter().enumerate() {
         let shares_worker = index > 0 && ordered[index - 1].worker == need.worker;
-        add(&mut total, &need.context);
-        if !shares_worker {
-            add(&mut total, &need.weights);
-        }
+        total.add(need, shares_worker);
         // An RPC server talks to only one process at a time.
-        let may_join = free.holds(&total) && (shares_worker || !need.uses_rpc);
+        let may_join = free.holds(&total.weights, &total.rest) && (shares_worker || !need.uses_rpc);
         match groups.last_mut() {
             Some(group) if may_join && group.rigs.len() < MAX_RIGS_IN_GROUP => {
                 group.rigs.push(need.rig);
             }
             _ => {
-                total = need.weights.clone();
-                add(&mut total, &need.context);
+                total = Total::default();
+                total.add(need, false);
                 groups.push(Group { rigs: vec![need.rig], sharing });
             }
         }

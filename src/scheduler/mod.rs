@@ -214,8 +214,26 @@ impl Scheduler<'_> {
             let nvml = self.workers.runner.nvml_library.as_deref();
             self.workers.monitor = Monitor::start(self.record, interval, self.clock, nvml);
         }
+        self.require_same_gpus()?;
         self.last_checkpoint = Instant::now();
         self.observer.started(self.record)
+    }
+
+    /// A resumed record's earlier rows must have run with today's drivers and power limits.
+    fn require_same_gpus(&self) -> Result<()> {
+        let effective = self.record.rows.iter().filter_map(|row| row.effective.as_ref());
+        for then in effective.flat_map(Effective::gpus) {
+            let mut now = then.clone();
+            self.workers.monitor.describe(&mut now);
+            let was_described = then.driver.is_some() || then.power_limit_watts.is_some();
+            if was_described && now != *then {
+                return Err(Error::Usage(format!(
+                    "that record was begun with another driver or power limit on {}, so its rows would not compare",
+                    then.device
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Frees what was loaded before, and makes this the group whose rigs are called. Each rig is
@@ -276,7 +294,8 @@ impl Scheduler<'_> {
         let facts = &self.model(plan.model).info.facts;
         let capacity = plan.capacity(&self.record.rows);
         let stall_limit = StallLimit::for_rig(facts, &plan.settings, capacity);
-        let effective = self.send(rig, stall_limit, self.open_call(rig))?;
+        let mut effective = self.send(rig, stall_limit, self.open_call(rig))?;
+        effective.placement.iter_mut().for_each(|device| self.workers.monitor.describe(device));
 
         let key = self.worker_key(rig);
         let live = self.workers.find(&key).expect("the worker has just answered");

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::record::{Activity, Effective, Record, TelemetryFacts};
+use crate::record::{Activity, Effective, Placed, Record, TelemetryFacts};
 use crate::system::HostMemory;
 use crate::telemetry::{Clock, GpuId, Sampler, Subject};
 use crate::units::Nanos;
@@ -52,19 +52,40 @@ impl Monitor {
     }
 
     /// How long a rig must run without a break for its energy to be measured, with a quarter to spare.
+    /// It is zero if any of its devices has no sensor, since no length would then give a figure.
     pub fn energy_window(&self, effective: Option<&Effective>) -> Duration {
-        match &self.sampler {
-            Some(sampler) => {
-                Duration::from_nanos(sampler.energy_window(&gpus(effective)).0).mul_f64(1.25)
+        let (Some(sampler), Some(effective)) = (&self.sampler, effective) else {
+            return Duration::ZERO;
+        };
+        let mut longest = Nanos::ZERO;
+        for gpu in effective.gpus() {
+            match gpu_id(gpu).and_then(|id| sampler.gpu_facts(&id).energy_source) {
+                Some(source) => longest = longest.max(source.least_window()),
+                None => return Duration::ZERO,
             }
-            None => Duration::ZERO,
+        }
+        if longest > Nanos::ZERO && effective.computes_on_cpu() && !sampler.measures_cpu_energy() {
+            return Duration::ZERO;
+        }
+        Duration::from_nanos(longest.0).mul_f64(1.25)
+    }
+
+    /// Notes a GPU's driver and power limit, as they are now.
+    pub fn describe(&self, gpu: &mut Placed) {
+        if let (Some(sampler), Some(id)) = (&self.sampler, gpu_id(gpu)) {
+            let facts = sampler.gpu_facts(&id);
+            (gpu.driver, gpu.power_limit_watts) = (facts.driver, facts.power_limit_watts);
         }
     }
 }
 
-/// The name and the PCI id of each GPU that a rig uses.
+/// Returns `None` for a device that no sensor could find, such as an RPC server's.
+fn gpu_id(gpu: &Placed) -> Option<GpuId> {
+    let is_apple = gpu.device.starts_with("MTL");
+    let pci_id = gpu.pci_id.clone().or(is_apple.then(String::new))?;
+    Some(GpuId { name: gpu.device.clone(), pci_id })
+}
+
 fn gpus(effective: Option<&Effective>) -> Vec<GpuId> {
-    let gpus = effective.into_iter().flat_map(Effective::gpus);
-    gpus.filter_map(|gpu| Some(GpuId { name: gpu.device.clone(), pci_id: gpu.pci_id.clone()? }))
-        .collect()
+    effective.into_iter().flat_map(Effective::gpus).filter_map(gpu_id).collect()
 }

@@ -6,7 +6,6 @@ use super::workers::Workers;
 use crate::engine::EngineSpec;
 use crate::error::{Error, Result};
 use crate::record::{CPU, Memory, Settings, Test};
-use crate::system::HostMemory;
 use crate::units::{Bytes, Tokens};
 use crate::worker::StallLimit;
 use crate::worker::calls::{self, Call};
@@ -81,16 +80,11 @@ impl<'s, 'a> Planner<'s, 'a> {
         }
     }
 
-    /// Reads the free memory of each device. Call `forecast` first, because the devices of RPC
-    /// servers are listed only once it has connected to them.
-    pub fn free_memory(&mut self) -> Result<FreeMemory> {
-        let mut free = FreeMemory::default();
-        if self.key.engine.features().lists_devices {
-            for device in self.call(calls::Devices)? {
-                free.0.insert(device.name, device.free_bytes);
-            }
-        }
-        free.0.insert(CPU.into(), HostMemory::read().available);
-        Ok(free)
+    /// Reads the free memory of the CPU, and of each GPU that a forecast uses. Other GPUs are left
+    /// alone, since asking a CUDA device takes some of its memory.
+    pub fn free_memory(&mut self, forecast: Option<&Memory>) -> Result<FreeMemory> {
+        let used = forecast.iter().flat_map(|memory| &memory.devices).map(|it| it.device.clone());
+        let gpus = used.filter(|name| name != CPU).collect();
+        Ok(FreeMemory::of(self.call(calls::Devices { gpus })?))
     }
 }

@@ -6,7 +6,7 @@ use super::grouping::{self, RigNeed};
 use super::planner::Planner;
 use super::rig::{Group, RigPlan, Sharing};
 use super::status::failure;
-use crate::engine::EngineSpec;
+use crate::engine::{self, EngineSpec};
 use crate::error::{Error, Result};
 use crate::record::{CPU, Row, Settings};
 use crate::units::Bytes;
@@ -94,7 +94,7 @@ impl<'a> Scheduler<'a> {
                 }
             }
         }
-        findings.free.0.extend(free.unwrap_or_default().0);
+        findings.free.extend(free.unwrap_or_default());
 
         let pending = plan.pending_rows(rows).into_iter().map(|row| &rows[row]);
         let Some(largest) = pending.max_by_key(|row| row.test.context()) else { return Ok(None) };
@@ -130,8 +130,11 @@ fn check_row(planner: &mut Planner, row: &mut Row, free: &mut Option<FreeMemory>
     row.memory = planner.forecast(row.test)?;
     let free = match free {
         Some(free) => free,
-        None => free.insert(planner.free_memory()?),
+        None => free.insert(planner.free_memory(row.memory.as_ref())?),
     };
+    if let Some(memory) = &row.memory {
+        row.shortfalls = free.shortfalls(memory, &row.settings);
+    }
     planner.admit(row.test, row.memory.as_ref(), free)
 }
 
@@ -139,7 +142,7 @@ fn check_row(planner: &mut Planner, row: &mut Row, free: &mut Option<FreeMemory>
 /// widen every weight to f32 and to keep a repacked copy besides.
 fn guess_need(plan: &RigPlan, parameters: u64, least: Bytes) -> BytesByDevice {
     let mut need = BytesByDevice::from([(CPU.into(), least + Bytes(parameters.saturating_mul(8)))]);
-    let may_use_gpu = cfg!(any(feature = "cuda", feature = "metal"))
+    let may_use_gpu = (cfg!(feature = "cuda") || engine::HAS_METAL)
         && plan.settings.load.devices != Some(Vec::new());
     if may_use_gpu {
         // The rig's use of the GPU is unknown, so no other rig may be loaded beside it. A need on a

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::case::Models;
 use super::monitor::Monitor;
-use super::rig::WorkerKey;
+use super::rig::{Purpose, WorkerKey};
 use super::runner::Runner;
 use crate::builds::Build;
 use crate::engine::{EngineSpec, Libraries};
@@ -95,7 +95,12 @@ impl<'a> Workers<'a> {
             let Runner { placement, interrupt, .. } = self.runner;
             let model = &self.models.0[key.model];
             let libraries = self.libraries_of(&key.engine)?;
-            let worker = Worker::start(placement, model, &key.engine, libraries, interrupt)?;
+            let threads = match key.purpose {
+                Purpose::Measuring { threads, .. } => threads,
+                Purpose::Planning => None,
+            };
+            let worker =
+                Worker::start(placement, model, &key.engine, libraries, threads, interrupt)?;
             self.live.push(LiveWorker { key: key.clone(), worker, open_rigs: HashMap::new() });
         }
         Ok(self.find(key).expect("it is alive now"))

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::profile::ProfileStudy;
 use super::sweep::Sweep;
+use crate::builds::Build;
 use crate::engine::{self, Features};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
@@ -66,15 +67,18 @@ impl GpuCheck {
         rpc: Option<String>,
         layers: u32,
         pairs: usize,
+        build: Option<&Build>,
     ) -> Result<Self> {
         let device = match (device, &rpc) {
             (Some(named), _) => named,
             (None, Some(_)) => "RPC0".into(),
-            (None, None) => first_gpu()?,
+            (None, None) => first_gpu(build)?,
         };
         let mut engines = EngineKind::ALL.to_vec();
         engines.retain(|&engine| Features::of(engine).runs_on_gpu(&device));
+        engines.retain(|&engine| build.is_none() || Features::of(engine).has_external_builds);
         let mut settings = Settings::new(engines[0]);
+        settings.llama_cpp = build.map(|build| build.name().clone());
         settings.load.devices = Some(vec![device]);
         settings.load.rpc = Vec::from_iter(rpc);
         Ok(Self { settings, engines, layers, pairs })
@@ -203,11 +207,12 @@ impl GpuCheck {
     }
 }
 
-fn first_gpu() -> Result<String> {
-    match engine::devices().into_iter().find(|device| device.is_gpu) {
+fn first_gpu(build: Option<&Build>) -> Result<String> {
+    let devices = build.map_or_else(engine::devices, |build| build.inspection.devices.clone());
+    match devices.into_iter().find(|device| device.is_gpu) {
         Some(gpu) => Ok(gpu.name),
         None => Err(Error::Unsupported(
-            "no GPU was found; it takes a driver, and a build with `--features` cuda, metal, vulkan or rocm".into(),
+            "no GPU was found; it takes a driver, and either --llama-cpp with a build for that GPU, or `--features` cuda, metal, vulkan or rocm".into(),
         )),
     }
 }
@@ -253,7 +258,7 @@ fn vram(record: &Record, row: &Row) -> Finding {
     let Some(Conditions { peak_vram_bytes: Some(measured), vram_source: Some(source), .. }) =
         Conditions::of(record, row)
     else {
-        return Finding::skipped("NVML gives no memory for this device");
+        return Finding::skipped("no sensor gives this device's memory");
     };
     let gpus = row.effective.iter().flat_map(|effective| effective.gpus());
     let accounted: Option<Bytes> = gpus.map(|gpu| gpu.total_bytes()).sum();
@@ -274,16 +279,23 @@ fn energy(record: &Record, row: &Row) -> Finding {
         Err(reason) => return Finding::skipped(reason),
     };
     let watts = energy.joules.0 / energy.window.seconds();
-    // NVML's power is a mean over the last second, so only a late reading is all this row's.
-    let mut latest_first = row.telemetry.iter().rev().filter(|reading| reading.is_timed());
-    let sampled: Option<f64> =
-        latest_first.find_map(|reading| reading.gpus.iter().map(|gpu| gpu.power_watts).sum());
+    // NVML's power is a mean over the last second. Rows take turns, so only a reading that comes at
+    // least that long into a turn shows this row's power alone.
+    let timed = Vec::from_iter(row.telemetry.iter().filter(|reading| reading.is_timed()));
+    let mut powers = Vec::new();
+    for turn in timed.chunk_by(|earlier, later| earlier.at_ns == later.start()) {
+        let late = turn.iter().filter(|it| it.at_ns - turn[0].start() >= Nanos::from_millis(1000));
+        powers.extend(
+            late.filter_map(|it| it.gpus.iter().map(|gpu| gpu.power_watts).sum::<Option<f64>>()),
+        );
+    }
+    let sampled = stats::mean(&powers);
     match sampled {
         Some(sampled) => Finding::passed_if(
             (0.75..=1.25).contains(&(watts / sampled)),
             format!("{watts:.0} W from the energy, {sampled:.0} W sampled"),
         ),
-        None => Finding::skipped("NVML gives no power for this device"),
+        None => Finding::skipped("no sensor gives this device's power"),
     }
 }
 

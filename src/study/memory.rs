@@ -1,9 +1,11 @@
 //! What context sizes cost, and the largest that fits a budget.
 
+use std::ops::Add;
+
 use super::row_limit::check_row_count;
 use crate::error::{Error, Result};
 use crate::native::context::CACHE_STEP;
-use crate::record::{Memory, MemoryRow, Record, Redactor, Status, Test};
+use crate::record::{Memory, MemoryRow, Record, Redactor, Settings, Status, Test};
 use crate::scheduler::{
     Case, Group, Observer, Reload, RigKind, RigPlan, Runner, Scheduler, Unobserved, failure,
     run_study,
@@ -18,6 +20,8 @@ pub struct MemoryStudy {
     pub contexts: Vec<Tokens>,
     /// Adds a row with the largest context, up to the trained one, whose required memory is within this.
     pub budget: Option<Bytes>,
+    /// Budgets for single devices, by their names. That row's context must be within these too.
+    pub device_budgets: Vec<(String, Bytes)>,
     /// Also allocates and uses each context, to read the process's peak.
     pub resident: bool,
 }
@@ -76,21 +80,74 @@ impl MemoryStudy {
             resident_bytes: None,
         };
         let mut rows = Vec::from_iter(self.contexts.iter().map(|&size| row(size, None)));
-        if self.budget.is_some() || rows.is_empty() {
+        let of_devices = self.device_budgets.iter().map(|(_, bytes)| *bytes).reduce(Add::add);
+        let budget = self.budget.or(of_devices);
+        if budget.is_some() || rows.is_empty() {
             let trained = case.model.info.facts.trained_context.unwrap_or(Test::MAX_CONTEXT);
-            rows.push(row(trained.min(Test::MAX_CONTEXT), self.budget));
+            rows.push(row(trained.min(Test::MAX_CONTEXT), budget));
         }
         rows
     }
 
+    /// Says which budget a context exceeds, if any.
+    fn exceeded_budget(&self, memory: &Memory, settings: &Settings) -> Result<Option<String>> {
+        for (name, budget) in &self.device_budgets {
+            let Some(device) = memory.devices.iter().find(|device| device.device == *name) else {
+                let used =
+                    Vec::from_iter(memory.devices.iter().map(|it| it.device.as_str())).join(", ");
+                return Err(Error::Unsupported(format!(
+                    "--budget names {name}, but the model is on {used}"
+                )));
+            };
+            let needed = device.required(settings).total();
+            if needed > *budget {
+                return Ok(Some(format!("{budget} on {name}: the smallest needs {needed}")));
+            }
+        }
+        let needed = memory.required(settings).total();
+        let exceeded = self.budget.filter(|&budget| needed > budget);
+        Ok(exceeded.map(|budget| format!("{budget}: the smallest needs {needed}")))
+    }
+
+    /// Finds the largest context by bisection, over the sizes in which llama.cpp allocates a cache.
+    fn largest_within_budgets(
+        &self,
+        scheduler: &mut Scheduler,
+        case: &Case,
+        most: Tokens,
+    ) -> Result<Tokens> {
+        let size = |steps: u32| Tokens(steps * CACHE_STEP).min(most);
+        let mut exceeded = |steps: u32| match forecast(scheduler, case, size(steps))? {
+            Some(memory) => self.exceeded_budget(&memory, &case.settings),
+            None => Err(Error::Unsupported(
+                "candle has no forecast of its memory to fit a budget with".into(),
+            )),
+        };
+        if let Some(budget) = exceeded(1)? {
+            return Err(Error::Engine(format!("no context fits in {budget}")));
+        }
+        // The size doubles first, since an older build really allocates each context that is tried.
+        let mut fitting = 1;
+        let mut too_large = most.0.div_ceil(CACHE_STEP) + 1;
+        while too_large - fitting > 1 {
+            let next = fitting.midpoint(too_large).min(2 * fitting);
+            if exceeded(next)?.is_none() {
+                fitting = next;
+            } else {
+                too_large = next;
+            }
+        }
+        Ok(size(fitting))
+    }
+
     fn size(&self, scheduler: &mut Scheduler, case: &Case, row: &mut MemoryRow) -> Result<()> {
-        if let Some(budget) = row.budget_bytes {
-            row.n_ctx = largest_within(scheduler, case, budget, row.n_ctx)?;
+        if row.budget_bytes.is_some() {
+            row.n_ctx = self.largest_within_budgets(scheduler, case, row.n_ctx)?;
         }
         row.memory = forecast(scheduler, case, row.n_ctx)?;
         if row.memory.is_none() || self.resident {
             let mut planner = scheduler.planner(row.model, &case.settings)?;
-            let free = planner.free_memory()?;
+            let free = planner.free_memory(row.memory.as_ref())?;
             planner.admit(Test::prefill(row.n_ctx.0), row.memory.as_ref(), &free)?;
             let allocated = self.allocate(scheduler, case, row);
             scheduler.unload();
@@ -134,37 +191,4 @@ fn forecast(scheduler: &mut Scheduler, case: &Case, context: Tokens) -> Result<O
     let mut planner = scheduler.planner(scheduler.model_index(case), &case.settings)?;
     planner.place(context)?;
     planner.forecast(Test::prefill(context.0))
-}
-
-/// Bisects over the sizes in which llama.cpp allocates a cache.
-fn largest_within(
-    scheduler: &mut Scheduler,
-    case: &Case,
-    budget: Bytes,
-    most: Tokens,
-) -> Result<Tokens> {
-    let size = |steps: u32| Tokens(steps * CACHE_STEP).min(most);
-    let mut needed = |steps: u32| match forecast(scheduler, case, size(steps))? {
-        Some(memory) => Ok(memory.required(&case.settings).total()),
-        None => Err(Error::Unsupported(
-            "candle has no forecast of its memory to fit a budget with".into(),
-        )),
-    };
-    let least = needed(1)?;
-    if least > budget {
-        return Err(Error::Engine(format!(
-            "no context fits in {budget}: the smallest needs {least}"
-        )));
-    }
-    let mut fitting = 1;
-    let mut too_large = most.0.div_ceil(CACHE_STEP) + 1;
-    while too_large - fitting > 1 {
-        let middle = fitting.midpoint(too_large);
-        if needed(middle)? <= budget {
-            fitting = middle;
-        } else {
-            too_large = middle;
-        }
-    }
-    Ok(size(fitting))
 }

@@ -24,6 +24,7 @@ mod stopping;
 mod sweep;
 mod tune;
 mod tune_grid;
+mod tune_work;
 mod turns;
 mod validation;
 mod workloads;

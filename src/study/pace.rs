@@ -191,7 +191,11 @@ impl Pace {
     fn next_warm_up(&self, phase: Phase, fed: Tokens, row: &Row) -> Step {
         match phase {
             Phase::Prefill if fed == Tokens::ZERO => {
-                Step::Sample(phase, self.test.n_prompt.min(row.settings.n_ubatch))
+                // A GPU loads its kernels at their first use, and the prompt's later batches can
+                // need others than the first. So it computes the whole prompt once.
+                let is_whole = row.uses_gpu() && self.warm_up_samples.is_empty();
+                let batch = self.test.n_prompt.min(row.settings.n_ubatch);
+                Step::Sample(phase, if is_whole { self.test.n_prompt } else { batch })
             }
             Phase::Decode if fed < self.test.length() => Step::Sample(phase, Tokens(1)),
             _ => Step::Rewind,
@@ -334,6 +338,16 @@ mod tests {
         let row = run(Test::decode(64), Some(1), |number| 1000 + 16_000 / (1 << number.min(30)));
         assert!(row.warmup.len() > warm_up::LEAST_SAMPLES);
         assert!(row.estimate(None).unwrap().mean.0 > 990.0);
+    }
+
+    #[test]
+    fn a_gpu_warms_up_on_the_whole_prompt_once() {
+        let settings = Settings::new(EngineKind::Llama);
+        let mut gpu = Fake { gpu: Some(Placed::on("CUDA0")), ..Fake::default() };
+        let mut row = Row::new(0, settings.clone(), Test::prefill(600));
+        row.effective = Some(gpu.open(&settings, Tokens(600)).unwrap().effective().clone());
+        let row = run_row(row, Some(1), |_| 100);
+        assert_eq!(Vec::from_iter(row.warmup[..2].iter().map(|it| it.tokens.0)), [600, 512]);
     }
 
     #[test]

@@ -35,6 +35,17 @@ pub fn shuffled(scheduler: &Scheduler, rows: &[usize]) -> Vec<usize> {
     order
 }
 
+/// Makes all rows compute their depth once any has not passed its check of fast fill. They are then
+/// alike, and the check is not repeated in the new processes of each round.
+fn with_common_fill(scheduler: &Scheduler, rows: &[usize], slice: Slice) -> Slice {
+    let mut checks = rows.iter().filter_map(|&row| scheduler.row(row).fill_check);
+    if checks.all(|check| check.is_passed) {
+        slice
+    } else {
+        Slice { fill: Some(Fill::Computed), ..slice }
+    }
+}
+
 /// One turn of one row. Returns `None` if the row failed.
 fn take_turn(
     scheduler: &mut Scheduler,
@@ -43,16 +54,16 @@ fn take_turn(
     activity: Activity,
 ) -> Result<Option<Vec<Sample>>> {
     let call = calls::Slice { rig: scheduler.rig_of(row), slice };
-    let Timed { spans, fill } = match scheduler.measure(row, activity, call) {
+    let Timed { spans, fill, fill_check } = match scheduler.measure(row, activity, call) {
         Ok(timed) => timed,
         Err(error) => {
             scheduler.fail(row, &error)?;
             return Ok(None);
         }
     };
-    if fill.is_some() {
-        scheduler.record.rows[row].fill = fill;
-    }
+    let row = &mut scheduler.record.rows[row];
+    row.fill = fill.or(row.fill);
+    row.fill_check = fill_check.or(row.fill_check);
     let at_ns = scheduler.now();
     let sample = |(phase, tokens, time_ns)| Sample { phase, tokens, time_ns, at_ns };
     Ok(Some(spans.into_iter().map(sample).collect()))
@@ -68,6 +79,7 @@ pub fn warm_up(scheduler: &mut Scheduler, rows: &[usize], slice: Slice) -> Resul
     while !cold.is_empty() {
         turns += 1;
         for row in shuffled(scheduler, &std::mem::take(&mut cold)) {
+            let slice = with_common_fill(scheduler, rows, slice);
             let Some(samples) = take_turn(scheduler, row, slice, Activity::WarmUp)? else {
                 continue;
             };
@@ -93,6 +105,7 @@ pub fn timed_turns(
 ) -> Result<SamplesByRow> {
     let has_prompt = slice.test.n_prompt > Tokens::ZERO;
     let activity = if has_prompt { Activity::Prefill } else { Activity::Decode };
+    let slice = with_common_fill(scheduler, rows, slice);
     let mut turns = SamplesByRow::new();
     for row in shuffled(scheduler, rows) {
         // Another row may have crashed the worker that this one shares. Its rig is then opened

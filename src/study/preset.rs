@@ -108,7 +108,7 @@ impl TokenTime {
 /// The largest context, up to the trained one, that leaves a fifth of the memory free.
 fn largest_context(case: &Case, runner: &Runner) -> Result<Tokens> {
     let budget = memory_budget(case, runner)?;
-    let study = MemoryStudy { contexts: Vec::new(), budget: Some(budget), resident: false };
+    let study = MemoryStudy { budget: Some(budget), ..MemoryStudy::default() };
     let record = study.run(std::slice::from_ref(case), runner, &[])?;
     runner.interrupt.check()?;
     match record.memory.iter().find(|row| row.memory.is_some()) {
@@ -124,12 +124,12 @@ fn memory_budget(case: &Case, runner: &Runner) -> Result<Bytes> {
     let mut scheduler = Scheduler::new(&mut record, models, runner, &mut observer);
     let mut planner = scheduler.planner(0, &case.settings)?;
     let small = planner.forecast(Test::decode(GENERATION))?;
-    let free = planner.free_memory()?;
+    let free = planner.free_memory(small.as_ref())?;
 
     let mut budget = Bytes::ZERO;
     for device in small.iter().flat_map(|memory| &memory.devices) {
         if device.cache() > Bytes::ZERO {
-            budget += Bytes(free.0.get(&device.device).map_or(0, |bytes| bytes.0 / 5 * 4));
+            budget += Bytes(free.on(&device.device).map_or(0, |bytes| bytes.0 / 5 * 4));
         } else if device.device == CPU {
             // A budget is for all devices together, so it must also cover what stays in main memory.
             budget += device.required(&case.settings).total();

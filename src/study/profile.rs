@@ -2,6 +2,7 @@
 //! generated token. Each case has a profile at each depth, and the profiles take turns.
 
 use std::cell::LazyCell;
+use std::collections::BTreeSet;
 
 use super::paired::shuffled;
 use super::row_limit::check_row_count;
@@ -97,7 +98,10 @@ impl ProfileStudy {
             }
             let groups = scheduler.plan(&rigs, Sharing::Weights)?;
             scheduler.start(Sampling::default().telemetry_ns)?;
-            let peaks = Peaks { cpu_probe: LazyCell::new(CpuProbe::new), gpus: peak::of_gpus() };
+            let peaks = Peaks {
+                cpu_probe: LazyCell::new(CpuProbe::new),
+                gpus: peaks_of_gpus(scheduler.record),
+            };
             groups.iter().try_for_each(|group| self.profile_group(scheduler, group, &peaks))
         })
     }
@@ -246,6 +250,22 @@ impl Peaks {
             None => known.push(measured),
         }
     }
+}
+
+/// Measures the GPUs that any row may use. That needs free memory, so it comes before any load.
+fn peaks_of_gpus(record: &Record) -> Vec<Ceiling> {
+    let mut names = BTreeSet::new();
+    for row in &record.rows {
+        match (&row.memory, &row.settings.load.devices) {
+            (Some(forecast), _) => {
+                names.extend(forecast.devices.iter().map(|it| it.device.as_str()))
+            }
+            (None, Some(named)) => names.extend(named.iter().map(String::as_str)),
+            // An engine without a forecast runs on the first GPU.
+            (None, None) => names.extend(["CUDA0"]),
+        }
+    }
+    names.into_iter().filter_map(peak::of_gpu).collect()
 }
 
 fn compares_builds(scheduler: &Scheduler, group: &Group) -> bool {

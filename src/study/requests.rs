@@ -199,7 +199,7 @@ impl RequestStudy {
         let n_depth = workload.request.cached_prefix.min(length - Tokens(1));
         let test = Test { n_depth, n_prompt: length - n_depth, n_gen: capacity - length };
         let memory = planner.forecast(test)?;
-        let free = planner.free_memory()?;
+        let free = planner.free_memory(memory.as_ref())?;
         match &memory {
             None => planner.admit(test, None, &free)?,
             Some(plain) => {

@@ -4,6 +4,7 @@ use super::paired::Rounds;
 use super::row_limit::check_row_count;
 use super::screening::{self, Screened, Standing};
 use super::tune_grid::default_grid;
+use super::tune_work::{Work, placed_works};
 use crate::error::Result;
 use crate::record::{
     Candidate, Fate, Fill, Record, Rules, Sampling, Settings, Switch, Test, Tuning,
@@ -12,7 +13,7 @@ use crate::scheduler::{
     Case, Observer, RigKind, RigPlan, Runner, Scheduler, Sharing, Unobserved, run_study,
 };
 use crate::stats::{DEFAULT_MARGIN, Risk};
-use crate::units::{Nanos, Tokens};
+use crate::units::Nanos;
 
 /// So many candidates go to the final, beside the defaults.
 const FINALISTS: usize = 2;
@@ -30,34 +31,9 @@ pub struct TuneStudy {
     /// How the cache is filled to a depth. `None` uses fast fill where that is known to give the
     /// same rates, and computes every token elsewhere.
     pub fill: Option<Fill>,
-    /// The time for each test, beyond one turn of every candidate. The screening and the final get half each.
+    /// The time for each test, of which the screening and the final get half each. The screening's
+    /// half starts once every candidate has had enough turns to be judged.
     pub budget: Nanos,
-}
-
-/// A candidate's model and settings, without the differences that have no effect on one test.
-/// Candidates with equal `Work` make the engine do the same, so only one of them is timed.
-#[derive(Clone, PartialEq)]
-struct Work {
-    model: usize,
-    settings: Settings,
-}
-
-impl Work {
-    fn of(plan: &RigPlan, test: Test) -> Self {
-        let settings = &plan.settings;
-        let tokens_at_once = Tokens(test.n_prompt.0.max(1).saturating_mul(settings.n_parallel));
-        let mut n_batch = settings.n_batch.min(tokens_at_once);
-        let mut n_ubatch = settings.n_ubatch.min(n_batch);
-        // If -b is a multiple of -ub, it only decides how the same micro-batches are submitted.
-        if n_batch.0.is_multiple_of(n_ubatch.0) {
-            n_batch = tokens_at_once;
-        }
-        // A sliding window's cache grows with -ub, and a step at a depth reads all of that cache.
-        if test.n_depth > Tokens::ZERO {
-            n_ubatch = settings.n_ubatch;
-        }
-        Self { model: plan.model, settings: Settings { n_batch, n_ubatch, ..settings.clone() } }
-    }
 }
 
 impl TuneStudy {
@@ -134,7 +110,8 @@ impl TuneStudy {
         test: Test,
     ) -> Result<()> {
         let first_row = scheduler.record.rows.len();
-        let mut candidates = add_candidates(scheduler, plans, defaults, test);
+        let works = placed_works(scheduler, plans, test)?;
+        let mut candidates = add_candidates(scheduler, plans, &works, defaults, test);
         let (ranked, places) = self.screen(scheduler, &candidates)?;
 
         let mut finalists = Vec::new();
@@ -144,8 +121,10 @@ impl TuneStudy {
             let is_default = works_as_defaults(scheduler, screened.row, &plans[index], defaults);
             let is_leading = screened.standing == Standing::Remains && place < places;
             candidates[index].fate = if is_default || is_leading {
-                // The final's row is what gets printed as flags. So it has either the defaults
-                // themselves, or the placement that the engine chose in the screening.
+                // A finalist gets a new row, whose settings are printed as the recommended flags. A
+                // candidate that does the same work as the defaults takes their settings, so that it
+                // is printed as the defaults. Any other takes those of its rig from the screening,
+                // in which `-fitt` has been replaced by the devices that it chose for the layers.
                 let plan = if is_default && defaults_row.is_none() {
                     defaults
                 } else {
@@ -230,17 +209,21 @@ impl TuneStudy {
 }
 
 /// Adds a row for each candidate. Of candidates that do the same work, only the one nearest to the
-/// default batch sizes is to run. Until the screening gives it another fate, it counts as failed.
+/// defaults is to run. Nearness is judged by the load settings first, then by the batch sizes, and
+/// then by the threads. Until the screening gives that candidate another fate, it counts as failed.
 fn add_candidates(
     scheduler: &mut Scheduler,
     plans: &[RigPlan],
+    works: &[Work],
     defaults: &RigPlan,
     test: Test,
 ) -> Vec<Candidate> {
-    let works = Vec::from_iter(plans.iter().map(|plan| Work::of(plan, test)));
     let distance_from_defaults = |&index: &usize| {
         let (own, usual) = (&plans[index].settings, &defaults.settings);
-        (own.n_ubatch.0.abs_diff(usual.n_ubatch.0), own.n_batch.0.abs_diff(usual.n_batch.0))
+        let threads = own.n_threads.abs_diff(usual.n_threads);
+        let batches =
+            (own.n_ubatch.0.abs_diff(usual.n_ubatch.0), own.n_batch.0.abs_diff(usual.n_batch.0));
+        (own.load != usual.load, batches, threads)
     };
     let mut candidates = Vec::new();
     for (index, plan) in plans.iter().enumerate() {

@@ -30,7 +30,8 @@ pub fn default_grid(base: &Settings, longest_prompt: Tokens) -> Vec<Settings> {
             });
         }
     }
-    // All batch sizes that hold the whole prompt do the same work, so only the first of them is tried.
+    // Batch sizes that hold the whole prompt all compute it in one batch. So only the first of them
+    // is added to the size that `base` has.
     let mut batch_sizes = BTreeSet::from([base.n_ubatch]);
     batch_sizes
         .extend(BATCH_SIZES.into_iter().filter(|size| size / 2 < longest_prompt.0).map(Tokens));

@@ -15,6 +15,10 @@ const TURN: Duration = Duration::from_millis(250);
 /// A rewind that is quicker than this stays part of the timed work in the telemetry. A slower one
 /// gets readings of its own, as a fill.
 const QUICK_REWIND: Duration = Duration::from_millis(2);
+/// A rewind also stays part of the timed work if it takes at most this share of a pass. On a fast GPU,
+/// the energy sensor needs an unbroken stretch of several passes. Without this rule, a model whose
+/// rewind restores a copy of the cache would break every stretch, and get no energy figure.
+const QUICK_SHARE_OF_PASS: f64 = 0.08;
 
 /// An unfinished row at the current depth.
 struct ActiveRow {
@@ -158,7 +162,10 @@ fn take_turn(
                 let rewind_start = Instant::now();
                 scheduler.call(calls::Reach { rig, depth, fill: sampling.fill })?;
                 let rewind_time = rewind_start.elapsed();
-                row.rewinds_slowly = rewind_time > QUICK_REWIND;
+                let last_pass = scheduler.row(index).passes.last().into_iter().flatten();
+                let pass_time: Nanos = last_pass.map(|sample| sample.time_ns).sum();
+                row.rewinds_slowly = rewind_time > QUICK_REWIND
+                    && rewind_time.as_secs_f64() > QUICK_SHARE_OF_PASS * pass_time.seconds();
                 pace.rewound();
                 pace.spend(rewind_time.into());
             }
@@ -192,6 +199,9 @@ fn begin_row(scheduler: &mut Scheduler, index: usize, sampling: &Sampling) -> Re
     let reach = calls::Reach { rig, depth: test.n_depth, fill: sampling.fill };
     let fill = scheduler.measure(index, Activity::Fill, reach)?;
     scheduler.record.rows[index].fill = Some(fill);
+    if test.n_depth > Tokens::ZERO {
+        scheduler.record.rows[index].fill_check = scheduler.call(calls::CheckOfFill { rig })?;
+    }
     scheduler.sleep(sampling.delay_ns)?;
 
     let rows_on_rig = scheduler.rig(rig).rows.len();

@@ -21,7 +21,12 @@ impl HostMemory {
     /// Takes the figures from a `System` whose memory the caller has just refreshed.
     pub fn of(system: &mut System) -> Self {
         let mut total = system.total_memory();
-        let mut available = system.available_memory();
+        let mut available = if cfg!(target_os = "macos") {
+            // On macOS, sysinfo counts pages that programs are using as available.
+            total.saturating_sub(system.used_memory())
+        } else {
+            system.available_memory()
+        };
 
         // `System` knows a process only after a refresh, even if no detail of it is wanted.
         let own_id = Pid::from_u32(std::process::id());

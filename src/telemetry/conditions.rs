@@ -65,8 +65,10 @@ impl Conditions {
             .filter(|reading| reading.is_timed() || reading.phase == Activity::WarmUp)
             .collect();
 
-        let vram = peak_vram(&for_peaks, effective.gpus().count());
         let has_unified_memory = effective.gpus().any(|gpu| gpu.is_unified);
+        // For such a GPU, the device's figure covers only the memory that the firmware set aside.
+        let vram = peak_vram(&for_peaks, effective.gpus().count())
+            .filter(|vram| !has_unified_memory || vram.source == "process");
         Some(Self {
             window_ns,
             cpu_ns: total(&timed, |reading| reading.process.cpu_ns),

@@ -41,7 +41,7 @@ pub fn facts() -> Result<Vec<CudaFacts>> {
 }
 
 /// `ordinal` is CUDA's word for the index of a device.
-fn facts_of(ordinal: usize) -> Result<CudaFacts> {
+pub fn facts_of(ordinal: usize) -> Result<CudaFacts> {
     let context = CudaContext::new(ordinal)?;
     let (free, total) = context.mem_get_info()?;
     // The copy needs two buffers. As much again as one of them is left to spare.

@@ -26,13 +26,19 @@ pub struct Energy {
 struct Devices<'a> {
     gpus: Vec<&'a str>,
     includes_cpu: bool,
+    /// A GPU is on the same chip as the CPU.
+    is_unified: bool,
 }
 
 impl Devices<'_> {
     /// Returns the energy that the devices used in one reading's interval, and the least precise
     /// of its sources. Returns `None` if any device's energy is missing.
     fn energy_in(&self, reading: &Reading) -> Option<(Joules, EnergySource)> {
-        let mut joules = if self.includes_cpu { reading.host.energy_joules?.0 } else { 0.0 };
+        // For a GPU on the CPU's chip, amdgpu tells the power of both together.
+        let is_amd =
+            reading.gpus.iter().any(|gpu| gpu.energy_source == Some(EnergySource::AmdgpuPower));
+        let adds_cpu = self.includes_cpu && !(self.is_unified && is_amd);
+        let mut joules = if adds_cpu { reading.host.energy_joules?.0 } else { 0.0 };
         // Sources are ordered from the most precise, which is the CPU's RAPL counter.
         let mut source = EnergySource::Rapl;
         for name in &self.gpus {
@@ -110,7 +116,8 @@ impl Energy {
         };
         let devices = Devices {
             gpus: effective.gpus().map(|gpu| gpu.device.as_str()).collect(),
-            includes_cpu: effective.has_cpu_layers(),
+            includes_cpu: effective.computes_on_cpu(),
+            is_unified: effective.gpus().any(|gpu| gpu.is_unified),
         };
         let timed: Vec<_> = row.telemetry.iter().filter(|reading| reading.is_timed()).collect();
 

@@ -7,6 +7,7 @@ mod conditions;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod energy;
+mod gpu_warnings;
 pub(crate) mod peak;
 pub(crate) mod sampler;
 mod sensors;

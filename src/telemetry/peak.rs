@@ -198,26 +198,21 @@ impl Ceiling {
     }
 }
 
-/// Measures the bandwidth of each CUDA device that has room for the test.
+/// Measures the memory bandwidth of the GPU with this name, if it is a CUDA device.
 #[cfg(feature = "cuda")]
-pub fn of_gpus() -> Vec<Ceiling> {
-    let mut peaks = Vec::new();
-    for gpu in super::cuda::facts().unwrap_or_default() {
-        if let Some(read_gb_per_s) = gpu.copy_gb_per_s {
-            peaks.push(Ceiling {
-                device: gpu.device,
-                read_gb_per_s,
-                float_gops: None,
-                integer_gops: None,
-                cache_bytes: None,
-            });
-        }
-    }
-    peaks
+pub fn of_gpu(name: &str) -> Option<Ceiling> {
+    let facts = super::cuda::facts_of(name.strip_prefix("CUDA")?.parse().ok()?).ok()?;
+    Some(Ceiling {
+        device: facts.device,
+        read_gb_per_s: facts.copy_gb_per_s?,
+        float_gops: None,
+        integer_gops: None,
+        cache_bytes: None,
+    })
 }
 
 /// Only a CUDA build can measure a GPU's peaks.
 #[cfg(not(feature = "cuda"))]
-pub fn of_gpus() -> Vec<Ceiling> {
-    Vec::new()
+pub fn of_gpu(_name: &str) -> Option<Ceiling> {
+    None
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::sensors::{self, MissingReadings, Sensor};
+use super::sensors::{self, GpuFacts, MissingReadings, Sensor};
 use super::subject::GpuId;
 pub use super::subject::Subject;
 use crate::record::{Absence, Activity, Reading};
@@ -165,10 +165,14 @@ impl Sampler {
         self.shared.lock().missing.entries.clone()
     }
 
-    /// Returns how long work must run without a break for these GPUs' energy to be measurable.
-    pub fn energy_window(&self, gpus: &[GpuId]) -> Nanos {
+    /// Returns empty facts for a GPU that no sensor reads.
+    pub fn gpu_facts(&self, gpu: &GpuId) -> GpuFacts {
         let state = self.shared.lock();
-        state.sensors.iter().map(|sensor| sensor.energy_window(gpus)).max().unwrap_or_default()
+        state.sensors.iter().find_map(|sensor| sensor.gpu_facts(gpu)).unwrap_or_default()
+    }
+
+    pub fn measures_cpu_energy(&self) -> bool {
+        self.shared.lock().sensors.iter().any(|sensor| sensor.measures_cpu_energy())
     }
 
     /// Takes a single reading of this process, the machine and every GPU that a sensor can find.

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::conditions::Conditions;
+use super::gpu_warnings::{cache_conversion, cpu_fallback, gpu_contention, gpu_memory};
 use crate::engine::Features;
 use crate::record::{Record, Row};
 use crate::stats;
@@ -24,9 +25,6 @@ const TOLERATED_PAGES_PER_SECOND: f64 = 100.0;
 const TOLERATED_RATE_CHANGE: f64 = 0.1;
 /// The first pass is too slow if its rate is under this share of the slowest later pass's rate.
 const SLOW_START_SHARE: f64 = 2.0 / 3.0;
-/// llama.cpp splits a graph wherever the device changes. A healthy graph has a split for each
-/// device, and a few more because some inputs are looked up on the CPU.
-const TOLERATED_SPLITS_PER_DEVICE: usize = 4;
 
 /// The kind of a [`Warning`]. docs/telemetry.md gives the exact rule for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -50,6 +48,12 @@ pub enum Concern {
     CpuFallback,
     /// llama.cpp accepted a setting, but did not follow it.
     NotApplied,
+    /// Another process was using a GPU.
+    GpuContention,
+    /// A GPU had too little free memory, so its driver may have used main memory.
+    GpuMemory,
+    /// CUDA has no attention kernel for this pair of cache types, and converts the cache in each step.
+    CacheConversion,
 }
 
 impl std::fmt::Display for Concern {
@@ -69,6 +73,11 @@ impl Concern {
                 "run again; differences of this size between depths may be the machine's"
             }
             Self::NoSteadyState => "run longer with --budget, to see where the rate settles",
+            Self::GpuContention => "stop the other work on that GPU",
+            Self::GpuMemory => "offload fewer layers with -ngl or -fitt, or use a smaller context",
+            Self::CacheConversion => {
+                "use one type for -ctk and -ctv, or add this pair to GGML_CUDA_FA_QUANTS when you build llama.cpp"
+            }
             Self::TooManyThreads => "lower -t, or allow more CPUs",
             Self::NotApplied => "read the row as one without that setting, or remove the cause",
             Self::CpuFallback => {
@@ -113,6 +122,9 @@ pub fn warnings(record: &Record, row: &Row) -> Vec<Warning> {
     warn(Concern::WeakBuild, unused_instructions(record, row));
     warn(Concern::CpuFallback, cpu_fallback(row));
     warn(Concern::NotApplied, unapplied_settings(row));
+    warn(Concern::GpuContention, gpu_contention(row));
+    warn(Concern::GpuMemory, gpu_memory(row));
+    warn(Concern::CacheConversion, cache_conversion(record, row));
     found
 }
 
@@ -242,7 +254,7 @@ fn too_many_threads(record: &Record, row: &Row) -> Option<String> {
 /// llama.cpp, since candle picks its x86 kernels at run time.
 fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
     let build = record.build_for(row)?;
-    let uses_cpu = row.effective.as_ref()?.has_cpu_layers();
+    let uses_cpu = row.effective.as_ref()?.computes_on_cpu();
     if !uses_cpu || !Features::of(build.engine).fixes_instructions_at_build {
         return None;
     }
@@ -252,27 +264,6 @@ fn unused_instructions(record: &Record, row: &Row) -> Option<String> {
         return None;
     }
     Some(format!("this CPU has {}, which llama.cpp was built without", unused.join(", ")))
-}
-
-/// llama.cpp gives the CPU any operation that a GPU has no kernel for, and still counts the layer as
-/// the GPU's. The only sign of that is a graph with many splits.
-fn cpu_fallback(row: &Row) -> Option<String> {
-    let effective = row.effective.as_ref()?;
-    let load = &row.settings.load;
-    let expects_cpu_work = effective.has_cpu_layers()
-        || row.settings.no_kv_offload
-        || load.n_cpu_moe > 0
-        || !load.tensor_overrides.is_empty()
-        || load.asks_for_fit();
-    let splits = effective.graph_parts?;
-    if expects_cpu_work || splits <= TOLERATED_SPLITS_PER_DEVICE * effective.placement.len() {
-        return None;
-    }
-    Some(format!(
-        "every layer is on a GPU, yet a step changes device {} times, so some of its work runs on \
-         the CPU",
-        splits - 1
-    ))
 }
 
 fn unapplied_settings(row: &Row) -> Option<String> {

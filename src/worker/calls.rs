@@ -74,10 +74,10 @@ macro_rules! requests {
 }
 
 requests! {
-    without_arguments: Check, Devices, Fingerprint, Resident;
-    with_arguments: Build, Place, Forecast, LeastMemory, Tokenize, Preflight, Open, OpenProbe,
+    without_arguments: Check, Fingerprint, Resident;
+    with_arguments: Devices, Build, Place, Forecast, LeastMemory, Tokenize, Preflight, Open, OpenProbe,
         Assign, Close;
-    on_an_open_rig: Reach, Sample, Slice, Score, Logits, Memory, Transient, List, Burst, Reset, Begin,
+    on_an_open_rig: Reach, CheckOfFill, Sample, Slice, Score, Logits, Memory, Transient, List, Burst, Reset, Begin,
         Advance, Finish, LogitGap;
 }
 
@@ -94,14 +94,17 @@ impl Call for Check {
     }
 }
 
-/// The devices that llama.cpp sees, with their free memory.
-pub(crate) struct Devices;
+/// Describes the CPU and these GPUs, with their free memory.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Devices {
+    pub gpus: Vec<String>,
+}
 
 impl Call for Devices {
     type Reply = Vec<Device>;
 
-    fn run(self, _: &mut WorkerState) -> Result<Self::Reply> {
-        Ok(engine::devices())
+    fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
+        Ok(worker.loader.devices(&self.gpus))
     }
 }
 
@@ -300,6 +303,20 @@ impl Call for Reach {
 
     fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
         worker.rigs.get(self.rig)?.reach(self.depth, self.fill)
+    }
+}
+
+/// What the check of fast fill found, if reaching a depth has needed one.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CheckOfFill {
+    pub rig: RigId,
+}
+
+impl Call for CheckOfFill {
+    type Reply = Option<record::FillCheck>;
+
+    fn run(self, worker: &mut WorkerState) -> Result<Self::Reply> {
+        Ok(worker.rigs.get(self.rig)?.fill_check)
     }
 }
 

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::interrupt::Interrupt;
 use super::protocol::{Hello, Inspect, MARKER, Reply, VERSION, lines};
 use super::stall::{StallLimit, StallTimer};
-use crate::engine::{Inspection, Libraries};
+use crate::engine::{Inspection, Libraries, THREAD_VARIABLES};
 use crate::error::{Error, IoContext, Result};
 use crate::native::limits;
 #[cfg(target_os = "linux")]
@@ -37,23 +37,32 @@ pub struct ChildProcess {
 }
 
 impl ChildProcess {
-    pub fn start(program: &Path, hello: &Hello, interrupt: &Interrupt) -> Result<Self> {
+    /// `threads` is given for an engine whose thread count is fixed for a whole process, as candle's is.
+    pub fn start(
+        program: &Path,
+        hello: &Hello,
+        threads: Option<u32>,
+        interrupt: &Interrupt,
+    ) -> Result<Self> {
         let libraries = hello.llama_cpp.as_ref();
-        let mut child = Self::spawn(program, libraries, hello.verbose)?;
+        let mut command = Command::new(program);
+        if let Some(threads) = threads {
+            command.envs(THREAD_VARIABLES.map(|name| (name, threads.to_string())));
+        }
+        let mut child = Self::spawn(command, libraries, hello.verbose)?;
         child.greet(hello, program, libraries, interrupt)?;
         Ok(child)
     }
 
     /// Has a short-lived worker load a build of llama.cpp, and say what that can do.
     pub fn inspect(program: &Path, libraries: &Libraries, verbose: bool) -> Result<Inspection> {
-        let mut child = Self::spawn(program, Some(libraries), verbose)?;
+        let mut child = Self::spawn(Command::new(program), Some(libraries), verbose)?;
         let question = Inspect { inspect: libraries.clone() };
         let reply = child.greet(&question, program, Some(libraries), &Interrupt::default())?;
         serde_json::from_value(reply).map_err(|cause| Error::bad_file(program, cause))
     }
 
-    fn spawn(program: &Path, libraries: Option<&Libraries>, verbose: bool) -> Result<Self> {
-        let mut command = Command::new(program);
+    fn spawn(mut command: Command, libraries: Option<&Libraries>, verbose: bool) -> Result<Self> {
         if let Some(libraries) = libraries {
             command.env(Libraries::SEARCH_VARIABLE, libraries.search_variable()?);
         }
@@ -63,7 +72,7 @@ impl ChildProcess {
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = command.spawn().cannot("start", program)?;
+        let mut process = command.spawn().cannot("start", Path::new(command.get_program()))?;
         let (Some(requests), Some(stdout), Some(stderr)) =
             (process.stdin.take(), process.stdout.take(), process.stderr.take())
         else {

@@ -49,6 +49,7 @@ impl Worker {
         model: &Model,
         engine: &EngineSpec,
         llama_cpp: Option<&Libraries>,
+        threads: Option<u32>,
         interrupt: &Interrupt,
     ) -> Result<Self> {
         let hello = Hello {
@@ -60,7 +61,7 @@ impl Worker {
         };
         let location = match (engine, placement) {
             (EngineSpec::Binary(program, _), _) | (_, Placement::Workers { program, .. }) => {
-                Location::Child(ChildProcess::start(program, &hello, interrupt)?)
+                Location::Child(ChildProcess::start(program, &hello, threads, interrupt)?)
             }
             (EngineSpec::Bundled(kind), Placement::InProcess(make_loader)) => {
                 Location::InProcess(Box::new(WorkerState::new(make_loader(model, *kind))))

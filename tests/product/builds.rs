@@ -154,7 +154,7 @@ fn set_reaches_a_field_by_its_name_and_refuses_others() {
     let sandbox = Sandbox::new();
     sandbox.synth("gemma3", "Q8_0", "m.gguf");
     let ran = sandbox.run(&format!("{SHORT_BENCH} -d 1500 -ub 32 --set swa_full=0,1")).exits(0);
-    assert_eq!(ran.column("set"), ["swa_full=0", "swa_full=1"]);
+    assert_eq!(ran.column("set_fields"), ["swa_full=0", "swa_full=1"]);
     let sizes = ran.column("kv_bytes");
     assert!(sizes[0].as_u64().unwrap() < sizes[1].as_u64().unwrap());
     for (setting, reason) in [
@@ -235,4 +235,18 @@ fn a_profile_of_two_builds_names_the_kernel_that_changed() {
     let largest = &profile["changes"][0];
     assert_eq!((&largest["op"], &largest["verdict"]), (&json!("ROPE"), &json!("slower")));
     assert_eq!((&largest["baseline"], &largest["build"]), (&json!("before"), &json!("after")));
+}
+
+#[test]
+fn a_commit_is_compiled_with_its_own_defaults() {
+    let sandbox = Sandbox::new();
+    let checkout = SmallCheckout::new(&sandbox);
+    let project = String::from_utf8(sandbox.read("llama.cpp/CMakeLists.txt")).unwrap();
+    for default in ["OFF", "ON"] {
+        let option = format!("option(GGML_REFUSE \"\" {default})\nif(GGML_REFUSE)");
+        sandbox.write("llama.cpp/CMakeLists.txt", project.replace("if(GGML_REFUSE)", &option));
+        checkout.commit(default, Behaviour::Sound);
+    }
+    sandbox.run("devices --llama-cpp llama.cpp@OFF").exits(0);
+    sandbox.run("devices --llama-cpp llama.cpp@ON").refuses(&["ON does not compile"]);
 }

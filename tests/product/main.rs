@@ -24,10 +24,13 @@ mod fuzz;
 #[path = "../../src/fuzzer.rs"]
 mod fuzzer;
 mod gate;
+mod gpu_plans;
 mod hub;
 mod hub_failures;
 mod hub_like_llama_cpp;
 mod interrupted;
+#[cfg(all(target_os = "linux", not(feature = "cuda")))]
+mod lavapipe;
 mod making;
 mod memory;
 mod mock_hub;

@@ -1,5 +1,5 @@
 //! Tests of models that are not plain decoders: encoders, diffusion models, and models with learned
-//! position embeddings.
+//! position embeddings or latent attention.
 
 use candle_core::quantized::gguf_file::{self, Value};
 use candle_core::quantized::{GgmlDType, QTensor};
@@ -7,13 +7,15 @@ use candle_core::{Device, Tensor};
 use llm_dyno::units::Tokens;
 use llm_dyno::{EngineKind, Rig, Test};
 
-use crate::support::{Sandbox, settings};
+use crate::support::{Sandbox, distance, logits, settings};
 
 const WIDTH: usize = 32;
 const VOCABULARY: usize = 64;
 /// The number of T5's buckets for relative positions.
 const BUCKETS: usize = 32;
 const POSITIONS: usize = 128;
+/// With latent attention, so many of a head's values carry its position.
+const ROTATED: usize = 16;
 
 /// Lists the tensors of a model with one layer: the name and row count of each matrix, and the name
 /// of each norm.
@@ -39,6 +41,12 @@ fn tensors(architecture: &str) -> (Vec<(&'static str, usize)>, Vec<&'static str>
             matrices.extend(square("enc.blk.0.attn_q enc.blk.0.attn_k enc.blk.0.attn_v"));
             matrices.extend(square("enc.blk.0.attn_o enc.blk.0.ffn_up enc.blk.0.ffn_down"));
             "enc.output_norm enc.blk.0.attn_norm enc.blk.0.ffn_norm"
+        }
+        "deepseek2" => {
+            matrices.extend(square("blk.0.attn_q_a blk.0.attn_q_b blk.0.attn_output"));
+            matrices.extend(square("blk.0.ffn_gate blk.0.ffn_up blk.0.ffn_down"));
+            matrices.push(("blk.0.attn_kv_a_mqa", WIDTH + ROTATED));
+            "output_norm blk.0.attn_norm blk.0.attn_q_a_norm blk.0.attn_kv_a_norm blk.0.ffn_norm"
         }
         other => panic!("no layout for {other}"),
     };
@@ -67,6 +75,22 @@ fn write_model(sandbox: &Sandbox, architecture: &str, scale: f64) {
         metadata.push((format!("{architecture}.{key}"), Value::U32(count as u32)));
     }
 
+    if architecture == "deepseek2" {
+        for (key, count) in [
+            ("leading_dense_block_count", 1),
+            ("attention.q_lora_rank", WIDTH),
+            ("attention.kv_lora_rank", WIDTH),
+            ("attention.key_length", WIDTH + ROTATED),
+            ("attention.key_length_mla", WIDTH),
+            ("attention.value_length_mla", WIDTH),
+            ("rope.dimension_count", ROTATED),
+            ("expert_feed_forward_length", WIDTH),
+            ("expert_shared_count", 0),
+        ] {
+            metadata.push((format!("deepseek2.{key}"), Value::U32(count as u32)));
+        }
+    }
+
     let (matrices, norms) = tensors(architecture);
     let norms = norms.iter().map(|&name| (name, vec![WIDTH]));
     let matrices = matrices.iter().map(|&(name, rows)| (name, vec![rows, WIDTH]));
@@ -80,6 +104,10 @@ fn write_model(sandbox: &Sandbox, architecture: &str, scale: f64) {
     }
     if architecture == "t5encoder" {
         shapes.push(("enc.blk.0.attn_rel_b.weight".to_owned(), vec![BUCKETS, 1]));
+    }
+    if architecture == "deepseek2" {
+        shapes.push(("blk.0.attn_k_b.weight".to_owned(), vec![1, WIDTH, WIDTH - ROTATED]));
+        shapes.push(("blk.0.attn_v_b.weight".to_owned(), vec![1, WIDTH, WIDTH]));
     }
     let weights = Vec::from_iter(shapes.iter().map(|(_, shape)| {
         let values = (Tensor::randn(0f32, 1.0, &shape[..], &Device::Cpu).unwrap() * scale).unwrap();
@@ -113,6 +141,24 @@ fn encoders_and_diffusion_models_run_the_lines_that_llama_bench_runs() {
             .run(&format!("bench -m {architecture}.gguf -p 128 -n 0 -ub 64"))
             .refuses(&["at once", "-ub 128"]);
     }
+}
+
+#[test]
+fn latent_attention_has_a_fast_fill_that_keeps_its_computed_tokens() {
+    let sandbox = Sandbox::new();
+    write_model(&sandbox, "deepseek2", 0.5);
+    let ran = sandbox.run("bench -m deepseek2.gguf -p 0 -n 2 -d 1000 -r 1 -t 1 -fa 0,1 -o json");
+    assert_eq!(ran.exits(0).column("fill"), ["fast", "fast"]);
+
+    let prompt = Vec::from_iter(0..VOCABULARY as u32);
+    let mut engine = sandbox.engine("deepseek2.gguf", &settings(EngineKind::Llama), 128);
+    let without_prompt = logits(engine.as_mut(), &[11]);
+    engine.clear().unwrap();
+    engine.feed(&prompt).unwrap();
+    let computed = logits(engine.as_mut(), &[11]);
+    engine.fill_fast(&prompt, Tokens(64)).unwrap();
+    assert_eq!(logits(engine.as_mut(), &[11]), computed);
+    assert!(distance(&without_prompt, &computed) > 0.0);
 }
 
 #[test]

@@ -2,13 +2,16 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::rc::Rc;
 use std::time::Duration;
 
 use llm_dyno::Test;
 use llm_dyno::internals::{Fake, Fields, bench_rows};
-use llm_dyno::record::{EnergySource, Placed, Record, Sampling};
-use llm_dyno::telemetry::Energy;
+use llm_dyno::record::{CacheType, EnergySource, Placed, Record, Sampling};
+use llm_dyno::study::{Runner, Sweep};
+use llm_dyno::telemetry::{self, Concern, Energy};
 use llm_dyno::units::Nanos;
+use llm_dyno::worker::Placement;
 use serde_json::Value;
 
 use crate::support::{Ran, Sandbox};
@@ -31,13 +34,20 @@ fn build_mock_nvml(sandbox: &Sandbox) -> PathBuf {
 /// Runs a decode test on a fake engine that claims to use the GPU in `slot`, under the name CUDA0.
 /// The mock library says how each slot behaves. Returns the record and its one printed row.
 fn run_on(slot: u8, repetitions: Option<u32>) -> (Record, Fields) {
-    let sandbox = Sandbox::new();
+    run_fake(fake_on(slot), repetitions)
+}
+
+fn fake_on(slot: u8) -> Fake {
     let gpu = Placed {
         pci_id: Some(format!("0000:{slot}a:00.0")),
         is_unified: slot == 4,
         ..Placed::on("CUDA0")
     };
-    let fake = Fake { gpu: Some(gpu), pause: Duration::from_millis(20), ..Fake::default() };
+    Fake { gpu: Some(gpu), pause: Duration::from_millis(20), ..Fake::default() }
+}
+
+fn run_fake(fake: Fake, repetitions: Option<u32>) -> (Record, Fields) {
+    let sandbox = Sandbox::new();
     let sampling =
         Sampling { repetitions, budget_ns: Some(Nanos::from_millis(1)), ..Sampling::default() };
     let record = fake_sweep(&fake, &[Test::decode(8)], sampling, Some(build_mock_nvml(&sandbox)));
@@ -77,6 +87,71 @@ fn gpus_are_matched_by_slot_whatever_their_order() {
         );
         assert_eq!(fields["cpu_only"], false);
     }
+}
+
+#[test]
+fn another_process_on_the_gpu_is_found_during_a_row_or_else_before_it() {
+    let evidence = |slot| {
+        let (record, _) = run_on(slot, Some(8));
+        let warnings = telemetry::warnings(&record, &record.rows[0]);
+        warnings.into_iter().find(|it| it.kind == Concern::GpuContention).map(|it| it.evidence)
+    };
+    assert_eq!(evidence(1), None);
+    assert_eq!(evidence(2).unwrap(), "another process kept CUDA0 30% busy");
+    assert_eq!(evidence(5).unwrap(), "CUDA0 was 97% busy before the model was loaded");
+}
+
+#[test]
+fn rows_have_the_driver_and_the_power_limit() {
+    let (_, fields) = run_on(1, Some(1));
+    assert_eq!([&fields["gpu_driver"], &fields["gpu_power_limit"]], ["NVIDIA 580.65", "350 W"]);
+}
+
+#[test]
+fn a_sweep_is_not_resumed_under_another_power_limit() {
+    let sandbox = Sandbox::with_model();
+    let (record, _) = run_on(1, Some(1));
+    let placement = Placement::InProcess(Rc::new(|_, _| Box::new(fake_on(1))));
+    let runner =
+        Runner { placement, nvml_library: Some(build_mock_nvml(&sandbox)), ..Runner::default() };
+    let resume_from = |watts: f64| {
+        let mut earlier = record.clone();
+        earlier.rows[0].effective.as_mut().unwrap().placement[0].power_limit_watts = Some(watts);
+        let mut sweep = Sweep::of_record(&earlier, vec![sandbox.model("m.gguf")]).unwrap();
+        sweep.resume(earlier).unwrap();
+        sweep.run(&runner, &mut |_, _| Ok(()))
+    };
+    resume_from(350.0).unwrap();
+    assert!(resume_from(250.0).unwrap_err().to_string().contains("power limit on CUDA0"));
+}
+
+#[test]
+fn a_slow_rewind_does_not_cost_a_row_its_energy() {
+    let (record, _) = run_fake(Fake { rewind_pause: Duration::from_millis(3), ..fake_on(1) }, None);
+    assert!(Energy::of(&record, &record.rows[0]).is_ok());
+}
+
+#[test]
+fn a_row_that_can_get_no_energy_is_not_made_longer_for_it() {
+    let (record, _) = run_fake(Fake { shares_with_cpu: true, ..fake_on(1) }, None);
+    let row = &record.rows[0];
+    // Whether the CPU's energy can be read depends on the machine.
+    assert_eq!(row.passes.len() > 1, Energy::of(&record, row).is_ok());
+}
+
+#[test]
+fn cache_types_without_a_cuda_kernel_are_flagged() {
+    let (mut record, _) = run_on(1, Some(1));
+    record.builds[0].instructions.push("FA_QUANTS = q8_0-q8_0,f16-f16".into());
+    let mut is_flagged = |type_v| {
+        let effective = record.rows[0].effective.as_mut().unwrap();
+        (effective.flash_attn, effective.type_k, effective.type_v) =
+            (true, CacheType::Q8_0, type_v);
+        telemetry::warnings(&record, &record.rows[0])
+            .iter()
+            .any(|it| it.kind == Concern::CacheConversion)
+    };
+    assert_eq!([CacheType::Q8_0, CacheType::Q4_0].map(&mut is_flagged), [false, true]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Stdio};
 
-use llm_dyno::record::Record;
+use llm_dyno::record::{Fill, Record};
 use llm_dyno::telemetry::{self, Concern};
 use llm_dyno::{EngineKind, Settings};
 use serde_json::{Value, json};
@@ -198,6 +198,40 @@ fn a_profile_over_nodes_waits_for_each_node_and_names_its_device() {
 }
 
 #[test]
+fn a_split_of_each_tensor_names_both_nodes() {
+    let (sandbox, _nodes, flags) = two_nodes();
+    let ran =
+        sandbox.run(&format!("bench {flags} -sm tensor -fa 1 -p 8 -n 0 -r 1 -o json")).exits(0);
+    let placement = ran.column("placement")[0].as_array().unwrap().clone();
+    assert_eq!(Vec::from_iter(placement.iter().map(|it| &it["device"])), ["CPU", "RPC0", "RPC1"]);
+    let allocated: u64 = placement.iter().map(|it| it["cache_bytes"].as_u64().unwrap()).sum();
+    assert_eq!(placement[1]["cache_bytes"], allocated / 2);
+    // This one is the forecast, which comes from a dry run.
+    assert_eq!(ran.column("kv_bytes"), [allocated]);
+}
+
+#[test]
+fn the_cpu_counts_as_a_back_end_when_it_holds_the_cache() {
+    let (sandbox, _nodes, flags) = two_nodes();
+    let ran = sandbox.run(&format!("bench {flags} -nkvo 0,1 -p 8 -n 0 -r 1 -o json")).exits(0);
+    assert_eq!(ran.column("backends"), ["RPC", "RPC,CPU"]);
+}
+
+#[test]
+fn fast_fill_is_used_on_a_node_only_if_its_check_has_passed() {
+    let (sandbox, _nodes, flags) = two_nodes();
+    let row = |depth: u32| {
+        sandbox.run(&format!("bench {flags} -p 0 -n 2 -r 1 -d {depth} --results {depth}")).exits(0);
+        Record::read(&sandbox.files(&depth.to_string())[0]).unwrap().rows.remove(0)
+    };
+    let shallow = row(512);
+    assert_eq!((shallow.fill, shallow.fill_check), (Some(Fill::Computed), None));
+    // Whether the check passes depends on how steady this machine is.
+    let deep = row(4096);
+    assert_eq!(deep.fill == Some(Fill::Fast), deep.fill_check.unwrap().is_passed);
+}
+
+#[test]
 fn work_that_leaves_its_device_unasked_raises_a_warning() {
     let sandbox = Sandbox::new();
     sandbox.synth_from(
@@ -223,5 +257,6 @@ fn work_that_leaves_its_device_unasked_raises_a_warning() {
     // `-nkvo` has put attention on the CPU, and the record is edited to say that nobody asked for
     // that.
     record.rows[1].settings.no_kv_offload = false;
+    record.rows[1].effective.as_mut().unwrap().placement[0].shares_layers = false;
     assert_eq!(warns_of_fallback(&record), [false, true]);
 }

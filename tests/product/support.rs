@@ -154,6 +154,7 @@ impl Sandbox {
 
 /// The default settings with one thread, since several tests run at once.
 pub fn settings(engine: EngineKind) -> Settings {
+    llm_dyno::internals::set_thread_variables(1);
     Settings { n_threads: 1, ..Settings::new(engine) }
 }
 

@@ -71,3 +71,26 @@ fn a_killed_parent_takes_its_worker_along_and_loses_no_row() {
     assert_eq!(stored_record(&sandbox).unwrap().rows[0].status, Status::Ok);
     assert_eq!(sandbox.run(&format!("{SWEEP} --resume")).exits(0).column("status"), ["ok"; 3]);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn opening_candle_leaves_the_environment_of_a_threaded_program_alone() {
+    // Other tests set candle's variables, so this one runs itself again in a process of its own.
+    let Some(model) = std::env::var_os("MODEL") else {
+        let sandbox = Sandbox::with_model();
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone.arg("opening_candle_leaves").env("MODEL", sandbox.path("m.gguf"));
+        let ran =
+            crate::support::Ran::from(alone.env_remove("RAYON_NUM_THREADS").output().unwrap());
+        return assert!(ran.stdout.contains("1 passed"), "{ran:?}");
+    };
+    std::thread::spawn(std::thread::park);
+    let model = llm_dyno::Store::default().get(&llm_dyno::Source::Path(model.into())).unwrap();
+    let settings = llm_dyno::Settings {
+        n_threads: 999,
+        ..llm_dyno::Settings::new(llm_dyno::EngineKind::Candle)
+    };
+    let error = llm_dyno::Rig::open(&model, &settings, llm_dyno::units::Tokens(8)).err().unwrap();
+    assert!(error.to_string().contains("RAYON_NUM_THREADS=999"), "{error}");
+    assert_eq!(std::env::var_os("RAYON_NUM_THREADS"), None);
+}

@@ -32,7 +32,7 @@ impl Target {
         }
         let target = match load.devices.as_deref() {
             None if cfg!(feature = "cuda") => Self::Cuda(0),
-            None if cfg!(feature = "metal") => Self::Metal(0),
+            None if backends::HAS_METAL => Self::Metal(0),
             None | Some([]) => Self::Cpu,
             Some([name]) => Self::gpu_named(name)?,
             Some(_) => return Err(unsupported("runs on one device only (-dev)")),

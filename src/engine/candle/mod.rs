@@ -20,6 +20,7 @@ mod threads;
 
 pub use loader::CandleLoader;
 pub use matmul::CandleMatmuls;
+pub use threads::{THREAD_VARIABLES, set_thread_variables};
 
 use crate::record::{EngineBuild, EngineKind};
 
@@ -41,5 +42,16 @@ pub fn build() -> EngineBuild {
         version: "candle 0.11.1".into(),
         instructions,
         external: None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn records_name_the_only_version_of_candle_that_can_be_built() {
+        let version = super::build().version.replace("candle ", "=");
+        assert!(
+            include_str!("../../../Cargo.toml").contains(&format!("candle-core = \"{version}\""))
+        );
     }
 }

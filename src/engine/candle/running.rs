@@ -11,7 +11,7 @@ use tokenizers::Tokenizer;
 use super::error::{engine_error, reason};
 use super::limits::Limits;
 use super::network::Network;
-use crate::engine::traits::{Capabilities, Engine};
+use crate::engine::traits::{Capabilities, Engine, FastFill};
 use crate::error::{Error, IoContext, Result};
 use crate::files;
 use crate::model::ModelFiles;
@@ -209,7 +209,7 @@ impl Engine for Candle {
             sequences: self.sequences,
             vocabulary: self.limits.vocabulary,
             first_token: None,
-            fast_fill_is_neutral: false,
+            fast_fill: FastFill::Absent,
         }
     }
 

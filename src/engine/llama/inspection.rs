@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::files;
+use crate::model::hash::Stamp;
 use crate::native::api::{Origin, describe_lacks};
 use crate::native::backend::{self, Device};
 
@@ -37,6 +39,23 @@ impl Inspection {
             mapped_files: mapped_files(),
         }
     }
+}
+
+/// Describes the software that computes in this process, in a text that changes with any upgrade.
+/// A GPU's driver consists of a part of the system and of libraries that the process has loaded.
+pub(super) fn loaded_software() -> String {
+    let mut libraries = mapped_files();
+    libraries.retain(|path| {
+        let name = files::name_of(path);
+        ["libcuda.", "libnvidia", "libvulkan", "libamdhip", "libze_"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    });
+    libraries.sort();
+    libraries.dedup();
+    let stamps = Vec::from_iter(libraries.iter().map(|path| Stamp::of(path).ok()));
+    let system = (sysinfo::System::long_os_version(), sysinfo::System::kernel_version());
+    format!("{:?}", (backend::version(), backend::instructions(), system, stamps))
 }
 
 #[cfg(target_os = "linux")]

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::files::{self, Existing};
 use crate::model::Model;
 use crate::native::api::lacks;
+use crate::native::backend::Device;
 use crate::native::context::Context;
 use crate::native::graph::GraphHooks;
 use crate::native::model::{Allocation, Model as Weights, fit, has_dry_runs};
@@ -101,7 +102,11 @@ impl LlamaLoader {
         }
         let allocation =
             if has_dry_runs() { Allocation::DryRun } else { Allocation::VocabularyOnly };
-        self.weights(&LoadSettings::default(), allocation)
+        // Otherwise llama.cpp would ask every GPU for its free memory, which takes some of it.
+        let leaves_gpus_alone = backend::lists_devices() && backend::has_gpu();
+        let settings =
+            if leaves_gpus_alone { LoadSettings::cpu_only() } else { LoadSettings::default() };
+        self.weights(&settings, allocation)
     }
 
     /// Does the steps that all ways of opening an engine share. They differ in `new_context`.
@@ -117,7 +122,7 @@ impl LlamaLoader {
         limits::check_settings(&settings)?;
         let weights = self.weights(&settings.load, allocation)?;
         let context = new_context(weights, &settings)?;
-        Ok(Llama::new(context, settings, self.model.info.facts.weight_bytes()))
+        Ok(Llama::new(context, settings, &self.model.info))
     }
 }
 
@@ -184,6 +189,12 @@ impl Loader for LlamaLoader {
         }
         let memory = memory::by_device(&context, settings, self.model.info.facts.weight_bytes())?;
         Ok(Some(memory))
+    }
+
+    fn devices(&mut self, gpus: &[String]) -> Vec<Device> {
+        // An older build's forecast has really loaded the weights, whose memory must count as free.
+        self.loaded.take_if(|loaded| loaded.weights.allocation().has_weights());
+        gpus.iter().filter_map(|name| backend::device(name)).chain([Device::cpu()]).collect()
     }
 
     fn open(&mut self, settings: &Settings, capacity: Tokens) -> Result<Box<dyn Engine>> {

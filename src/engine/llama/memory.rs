@@ -60,8 +60,11 @@ pub fn placement(context: &Context, weights_in_file: Bytes) -> Vec<Placed> {
     let mut placement = Vec::new();
     for device in devices {
         let totals = Totals::on(device, &buffers);
+        let layers = layers_by_device.get(device).copied().unwrap_or(0);
+        let has_parts = totals.cache > Bytes::ZERO || context.model().has_overrides_to_cpu();
         placement.push(Placed {
-            layers: layers_by_device.get(device).copied().unwrap_or(0),
+            layers,
+            shares_layers: device == CPU && layers == 0 && has_parts,
             weights_bytes: Some(totals.weights_counted_once(weights_in_file)),
             cache_bytes: Some(totals.cache),
             compute_bytes: Some(totals.compute),

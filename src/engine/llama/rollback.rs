@@ -64,16 +64,25 @@ fn copy_sequence(
             continue;
         }
         saved = context.save(sequence, part)?;
-        if let Some(state) = layout.parse(&saved, part) {
-            // llama.cpp saves only the cells that are still inside the window. In a real run, the
-            // older cells stay in the ring buffer and cost attention time, so the copy is padded to
-            // include them.
-            let mut padded = Vec::new();
-            state.write(position, |bytes| padded.extend_from_slice(bytes));
-            return Ok(SequenceCopy { part, bytes: padded });
+        if let Some(bytes) = padded_copy(layout, &saved, part, position) {
+            return Ok(SequenceCopy { part, bytes });
         }
     }
     Ok(SequenceCopy { part: StatePart::Whole, bytes: saved })
+}
+
+/// llama.cpp saves only the cells that are still inside a sliding window. In a real run, the older
+/// cells stay in the ring buffer and cost attention time, so this pads the state to include them.
+/// Returns `None` if the state cannot be parsed.
+pub fn padded_copy(
+    layout: &CacheLayout,
+    saved: &[u8],
+    part: StatePart,
+    position: Tokens,
+) -> Option<Vec<u8>> {
+    let mut padded = Vec::new();
+    layout.parse(saved, part)?.write(position, |bytes| padded.extend_from_slice(bytes));
+    Some(padded)
 }
 
 /// The position before a draft, to which speculative decoding can roll back.

@@ -2,13 +2,13 @@
 
 use super::cache_layout::CacheLayout;
 use super::effective::effective_settings;
-use super::rollback::{Checkpoint, Mark};
-use super::{fast_fill, limits, memory};
-use crate::engine::traits::{Capabilities, Engine, Speculative};
+use super::rollback::{Checkpoint, Mark, padded_copy};
+use super::{fast_fill, inspection, limits, memory};
+use crate::engine::traits::{CacheCopy, Capabilities, Engine, FastFill, Speculative};
 use crate::error::{Error, Result};
 use crate::native::context::{Context, Entry, StatePart};
-use crate::record::{Effective, Memory, Settings};
-use crate::units::{Bytes, Tokens};
+use crate::record::{Effective, Memory, ModelInfo, Settings};
+use crate::units::{Bytes, Sha256, Tokens};
 
 /// The fields marked `pub(super)` are also used by `speculation.rs`, which implements [`Speculative`].
 pub struct Llama {
@@ -17,6 +17,7 @@ pub struct Llama {
     effective: Effective,
     /// The size of the weights in the GGUF.
     weights_in_file: Bytes,
+    model_sha256: Sha256,
     layout: CacheLayout,
     /// How many tokens each sequence has been fed, by our own count.
     pub(super) position: Tokens,
@@ -29,12 +30,13 @@ pub struct Llama {
     pub(super) logit_rows: Vec<u32>,
     /// The saved state of the few computed tokens that a fast fill repeats.
     seed_state: Option<Vec<u8>>,
-    /// This turns false if `seed_state` cannot be parsed, as with multi-head latent attention (MLA).
+    /// This turns false if `seed_state` cannot be parsed.
     can_parse_seed: bool,
 }
 
 impl Llama {
-    pub fn new(context: Context, settings: Settings, weights_in_file: Bytes) -> Self {
+    pub fn new(context: Context, settings: Settings, model: &ModelInfo) -> Self {
+        let weights_in_file = model.facts.weight_bytes();
         Self {
             effective: effective_settings(&context, &settings, weights_in_file),
             layout: CacheLayout::of(&context),
@@ -42,6 +44,7 @@ impl Llama {
             context,
             settings,
             weights_in_file,
+            model_sha256: model.sha256,
             position: Tokens::ZERO,
             mark: Mark::default(),
             checkpoint: Checkpoint::default(),
@@ -109,15 +112,20 @@ impl Engine for Llama {
     }
 
     fn capabilities(&self) -> Capabilities {
-        let has_nothing_to_fill = !self.context.has_cache();
-        let can_fill_fast = self.layout.is_known() && self.can_parse_seed;
+        let fast_fill = if !self.context.has_cache() {
+            FastFill::Sound
+        } else if !self.layout.is_known() || !self.can_parse_seed {
+            FastFill::Absent
+        } else if self.effective.is_cpu_only() {
+            FastFill::Sound
+        } else {
+            FastFill::ToBeChecked
+        };
         Capabilities {
             sequences: self.context.sequences(),
             vocabulary: self.context.model().vocabulary_size(),
             first_token: self.context.model().first_token(),
-            // Rates after a fast fill have been compared with real ones only on the CPU.
-            fast_fill_is_neutral: has_nothing_to_fill
-                || (can_fill_fast && self.effective.is_cpu_only()),
+            fast_fill,
         }
     }
 
@@ -198,6 +206,34 @@ impl Engine for Llama {
         fast_fill::fill(&mut self.context, &state, depth)?;
         self.position = depth;
         Ok(())
+    }
+
+    fn copy_cache(&mut self) -> Result<CacheCopy> {
+        let saved = self.context.save(0, StatePart::Whole)?;
+        let padded = padded_copy(&self.layout, &saved, StatePart::Whole, self.position);
+        Ok(CacheCopy { position: self.position, bytes: padded.unwrap_or(saved) })
+    }
+
+    fn restore_cache(&mut self, copy: &CacheCopy) -> Result<()> {
+        self.clear()?;
+        for sequence in 0..self.context.sequences() {
+            self.context.restore(sequence, StatePart::Whole, &copy.bytes)?;
+        }
+        self.position = copy.position;
+        Ok(())
+    }
+
+    fn identity(&self) -> Sha256 {
+        let Effective { placement, type_k, type_v, flash_attn, .. } = &self.effective;
+        let devices = placement.iter().map(|it| (&it.description, &it.pci_id, it.layers));
+        let Settings { load, n_parallel, no_kv_offload, llama_cpp, .. } = &self.settings;
+        let build = llama_cpp.as_ref().map(|name| name.sha256);
+        let cache = (type_k, type_v, flash_attn, n_parallel, no_kv_offload);
+        let software = (build, inspection::loaded_software());
+        Sha256::of(format!(
+            "{:?}",
+            (self.model_sha256, Vec::from_iter(devices), load, cache, software)
+        ))
     }
 
     fn memory(&mut self) -> Result<Option<Memory>> {

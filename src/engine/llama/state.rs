@@ -13,7 +13,7 @@
 //!         for each cell: position, number of sequences, [x, y, token], sequence id
 //!         whether V is transposed, number of layers, two sizes of rotations
 //!         K of each layer: type, bytes per row (u64), a row for each cell
-//!         V of each layer: the same as K or, if V is transposed:
+//!         V of each layer, except with latent attention: the same as K or, if V is transposed:
 //!             type, bytes per value, values per cell, and that many tables with a value for each cell
 //! if the model is recurrent: number of cells (1), last position, the state itself
 //! ```
@@ -43,6 +43,13 @@ struct Format {
     has_rotation_sizes: bool,
     /// How many of x, y and the token each cell of a vision model has.
     spatial_numbers: usize,
+}
+
+/// With multi-head latent attention (MLA), as in DeepSeek, the keys hold the values too.
+#[derive(Clone, Copy, PartialEq)]
+enum Values {
+    Separate,
+    InKeys,
 }
 
 /// The formats, from the newest to the oldest. A state does not say which it has, but it parses to
@@ -77,6 +84,7 @@ enum Piece<'a> {
 /// Each method returns `None` if the bytes end early or do not match the format.
 struct Parser<'a> {
     format: Format,
+    values: Values,
     rest: &'a [u8],
     pieces: Vec<Piece<'a>>,
 }
@@ -128,9 +136,12 @@ impl<'a> Parser<'a> {
             let _rotation_sizes: [u8; 8] = self.keep()?;
         }
         // The keys of all layers come first, and are never transposed. The values follow.
-        for is_transposed in [false, values_are_transposed] {
+        for _ in 0..layers {
+            self.layer_tensor(cells, false)?;
+        }
+        if self.values == Values::Separate {
             for _ in 0..layers {
-                self.layer_tensor(cells, is_transposed)?;
+                self.layer_tensor(cells, values_are_transposed)?;
             }
         }
         Some(())
@@ -185,15 +196,17 @@ impl<'a> Parser<'a> {
 impl<'a> State<'a> {
     /// Returns `None` unless the bytes are exactly a state of this shape.
     pub fn parse(bytes: &'a [u8], shape: Shape) -> Option<Self> {
-        FORMATS.into_iter().find_map(|format| Self::parse_as(format, bytes, shape))
+        [Values::Separate, Values::InKeys].into_iter().find_map(|values| {
+            FORMATS.into_iter().find_map(|format| Self::parse_as(format, values, bytes, shape))
+        })
     }
 
-    fn parse_as(mut format: Format, bytes: &'a [u8], shape: Shape) -> Option<Self> {
+    fn parse_as(mut format: Format, values: Values, bytes: &'a [u8], shape: Shape) -> Option<Self> {
         const MAGIC: u32 = 0xaf14_3cd8;
         if !shape.spatial {
             format.spatial_numbers = 0;
         }
-        let mut parser = Parser { format, rest: bytes, pieces: Vec::new() };
+        let mut parser = Parser { format, values, rest: bytes, pieces: Vec::new() };
         if format.has_magic != bytes.starts_with(&MAGIC.to_ne_bytes()) {
             return None;
         }

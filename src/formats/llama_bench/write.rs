@@ -21,6 +21,7 @@ pub fn row_fields(record: &Record, row: &Row) -> Fields {
         times(row),
         additions(record, row),
         external_build(record, row),
+        gpu_circumstances(record, row),
         conditions(record, row),
     ])
 }
@@ -67,10 +68,25 @@ pub fn external_build(record: &Record, row: &Row) -> Value {
             "build_backends": external.map(|external| external.backends.join(",")),
         });
     }
-    if !row.settings.load.fields.is_empty() {
-        fields["set"] = json!(row.settings.load.fields_text());
+    if record.rows.iter().any(|row| !row.settings.load.fields.is_empty()) {
+        fields["set_fields"] = json!(row.settings.load.fields_text());
     }
     fields
+}
+
+/// Returns the GPUs' drivers and power limits. A record in which no sensor has told them gets neither.
+fn gpu_circumstances(record: &Record, row: &Row) -> Value {
+    let mut all_gpus = record.rows.iter().flat_map(|row| &row.effective).flat_map(Effective::gpus);
+    if !all_gpus.any(|gpu| gpu.driver.is_some() || gpu.power_limit_watts.is_some()) {
+        return json!({});
+    }
+    let (mut drivers, mut limits) = (Vec::new(), Vec::new());
+    for gpu in row.effective.iter().flat_map(Effective::gpus) {
+        drivers.extend(gpu.driver.clone());
+        limits.extend(gpu.power_limit_watts.map(|watts| format!("{watts} W")));
+    }
+    drivers.dedup();
+    json!({ "gpu_driver": drivers.join(", "), "gpu_power_limit": limits.join(", ") })
 }
 
 fn gpu_names(effective: &Effective) -> String {

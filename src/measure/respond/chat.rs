@@ -153,8 +153,8 @@ impl ChatTemplate {
         template.render(Value::from(Serde(variables))).map_err(template_fails)
     }
 
-    /// Fails if the template's output lacks the prompt. That happens when a user gives a template's
-    /// name, such as `chatml`, in place of its source.
+    /// Fails if the template's output lacks the prompt. That happens, for example, when the file of
+    /// `--chat-template` holds a template's name, such as `chatml`, in place of its source.
     pub fn check(&self, request: &Request) -> Result<()> {
         let text = self.render(&Request { prompt: PROMPT_MARKER.into(), ..request.clone() })?;
         if !text.contains(PROMPT_MARKER) {

@@ -17,8 +17,9 @@ use crate::record::Origin;
 
 /// The folders in which models are looked for. New downloads go to the first.
 ///
-/// llama.cpp uses `LLAMA_CACHE` in place of Hugging Face's folder. We look in both, so that
-/// setting it neither downloads a model again nor hides one from a manifest.
+/// llama.cpp uses `LLAMA_CACHE` in place of Hugging Face's folder. We look in both, so that a
+/// model in Hugging Face's folder is not downloaded again once that variable is set, and so that
+/// `verify` still finds the files that a manifest (a list of files and their hashes) expects there.
 fn roots() -> Vec<PathBuf> {
     let mut roots = Vec::new();
     if let Some(folder) = variable("LLAMA_CACHE") {
@@ -221,13 +222,15 @@ fn earlier_commits(repository_folder: &Path) -> Vec<String> {
     commits.filter(|commit| is_commit(commit) && !named_by_refs.contains(commit)).collect()
 }
 
-/// This lies in llm-dyno's own cache, since the shared one has no place for it.
+/// The file that [`save_paths`] writes. It lies in llm-dyno's own cache, since the hub's cache has
+/// no place for such a list.
 fn saved_paths_file(origin: &Origin) -> PathBuf {
     let folder = files::cache_folder().join("listings").join(folder_name(&origin.repository));
     folder.join(format!("{}.json", origin.revision))
 }
 
-/// Keeps the paths of all of a commit's files, so that a name picks the same file without the hub.
+/// Saves the paths of all of a commit's files, downloaded or not. When the hub cannot be asked, a
+/// model name such as `OWNER/REPO:QUANT` is matched against them, and so picks the same file.
 pub(super) fn save_paths(origin: &Origin, paths: &[&str]) {
     let file = saved_paths_file(origin);
     if !file.exists() {

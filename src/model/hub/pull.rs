@@ -207,8 +207,8 @@ fn find_cached(model: &HubModel, choose: Chooser) -> Result<Selection, String> {
 
 fn select_in(snapshot: Snapshot, choose: Chooser) -> Result<Selection, String> {
     let cached = snapshot.files();
-    // Choosing among all of the commit's files keeps a name from meaning Q4_K_M while the hub
-    // answers, and whichever quant happens to be cached while it does not.
+    // Choosing among all of the commit's files keeps `OWNER/REPO` from meaning Q4_K_M while the
+    // hub answers, and whichever quant happens to be cached while it does not.
     let paths = match cache::saved_paths(&snapshot.origin) {
         Some(paths) => paths,
         None => cached.iter().map(|file| file.path.clone()).collect(),

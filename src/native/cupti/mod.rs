@@ -7,6 +7,5 @@ mod records;
 mod session;
 
 #[cfg(feature = "cupti")]
-pub use records::Activity;
 #[cfg(feature = "cupti")]
 pub use session::Session;

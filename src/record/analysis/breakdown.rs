@@ -12,7 +12,7 @@ use crate::record::top_level::Record;
 use crate::stats::{self, Ratio, Risk};
 use crate::units::{Bytes, Nanos, Rate, Tokens};
 
-/// Steps run in bursts, which the output calls bursts. Half of a burst's steps are observed,
+/// Steps run a few at a time, in bursts. Half of a burst's steps are observed,
 /// meaning that each kernel is timed. A burst is left out if its ratio of observed to unobserved
 /// time is off by more than this factor from the median ratio, since something must have
 /// interrupted it.

@@ -1,11 +1,14 @@
 //! Reads the CPU's frequency and temperature.
 
+use std::fs::read_to_string;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use sysinfo::{Components, System};
 
 use super::missing::MissingReadings;
 use super::sensor::Sensor;
+use crate::files;
 use crate::record::Reading;
 use crate::telemetry::subject::Subject;
 
@@ -32,11 +35,13 @@ impl CpuState {
 
     /// Returns the frequency of the fastest core.
     fn highest_mhz(&mut self) -> Result<u64, &'static str> {
-        self.system.refresh_cpu_frequency();
-        match self.system.cpus().iter().map(sysinfo::Cpu::frequency).max() {
-            Some(mhz) if mhz > 0 => Ok(mhz),
-            _ => Err("the system does not tell it"),
-        }
+        let highest = if cfg!(target_os = "linux") {
+            highest_mhz_on_linux(Path::new("/"))
+        } else {
+            self.system.refresh_cpu_frequency();
+            self.system.cpus().iter().map(sysinfo::Cpu::frequency).max()
+        };
+        highest.filter(|&mhz| mhz > 0).ok_or("the system does not tell it")
     }
 
     /// Returns the temperature of the CPU's hottest thermometer.
@@ -58,6 +63,21 @@ impl CpuState {
     }
 }
 
+/// Without cpufreq, sysinfo would read all of /proc/cpuinfo again for each CPU, and on ARM it would
+/// take BogoMIPS for MHz. `root` is the root of the file system.
+fn highest_mhz_on_linux(root: &Path) -> Option<u64> {
+    let policies = files::entries(&root.join("sys/devices/system/cpu/cpufreq")).unwrap_or_default();
+    let kilohertz = policies.iter().filter_map(|policy| {
+        read_to_string(policy.join("scaling_cur_freq")).ok()?.trim().parse::<u64>().ok()
+    });
+    if let Some(highest) = kilohertz.max() {
+        return Some(highest / 1000);
+    }
+    let cpuinfo = read_to_string(root.join("proc/cpuinfo")).ok()?;
+    let values = cpuinfo.lines().filter_map(|line| line.strip_prefix("cpu MHz")?.split_once(':'));
+    values.filter_map(|(_, mhz)| mhz.trim().parse::<f64>().ok()).map(|mhz| mhz as u64).max()
+}
+
 impl Sensor for CpuState {
     fn read(&mut self, _: &Subject, reading: &mut Reading, missing: &mut MissingReadings) {
         if self.last_read.is_some_and(|last| last.elapsed() < SHORTEST_INTERVAL) {
@@ -67,5 +87,26 @@ impl Sensor for CpuState {
         let host = &mut reading.host;
         host.frequency_mhz = missing.ok_or_note("CPU frequency", self.highest_mhz());
         host.temperature_celsius = missing.ok_or_note("CPU temperature", self.highest_celsius());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::write_file;
+    use super::*;
+
+    #[test]
+    fn the_frequency_comes_from_cpufreq_or_else_from_cpuinfo_and_never_from_bogomips() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        write_file(&root.join("proc/cpuinfo"), "processor\t: 0\nBogoMIPS\t: 50.00\n");
+        assert_eq!(highest_mhz_on_linux(root), None);
+        write_file(&root.join("proc/cpuinfo"), "cpu MHz\t\t: 1200.5\ncpu MHz\t\t: 2400.9\n");
+        assert_eq!(highest_mhz_on_linux(root), Some(2400));
+        write_file(
+            &root.join("sys/devices/system/cpu/cpufreq/policy0/scaling_cur_freq"),
+            "3100000\n",
+        );
+        assert_eq!(highest_mhz_on_linux(root), Some(3100));
     }
 }

@@ -1,5 +1,8 @@
 //! The sensors, one in each file. A sensor fills in its part of a reading, or notes why it cannot.
 
+mod amd;
+#[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+mod apple;
 mod cgroup;
 mod counter;
 mod cpu_state;
@@ -7,6 +10,7 @@ mod cpu_time;
 mod memory;
 mod missing;
 mod nvidia;
+mod power;
 mod process;
 mod rapl;
 mod sensor;
@@ -17,7 +21,7 @@ use std::path::Path;
 
 pub use missing::MissingReadings;
 pub use rapl::CPU_ENERGY;
-pub use sensor::Sensor;
+pub use sensor::{GpuFacts, Sensor};
 
 /// Returns every sensor, in the order in which they are read. `nvml` is the path of NVIDIA's
 /// management library, if the driver's own is not to be used.
@@ -29,6 +33,10 @@ pub fn all(nvml: Option<&Path>) -> Vec<Box<dyn Sensor>> {
         Box::new(cgroup::Cgroup::new(Path::new("/"))),
         Box::new(memory::Memory::default()),
         Box::new(rapl::Rapl::new(Path::new("/sys/class/powercap"))),
+        Box::new(amd::Amd::new(Path::new("/sys"))),
+        #[cfg(all(target_os = "macos", target_arch = "aarch64"))]
+        Box::new(apple::Apple::new()),
+        // This one comes last among the GPUs' sensors, and gives the reason if none has read a GPU.
         Box::new(nvidia::Nvidia::new(nvml)),
         Box::new(cpu_state::CpuState::new()),
     ]

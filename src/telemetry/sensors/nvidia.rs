@@ -2,6 +2,7 @@
 //!
 //! NVML does not number the GPUs as CUDA does, so a GPU is found by its address on the PCI bus.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
@@ -11,7 +12,8 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::counter::Counter;
 use super::missing::MissingReadings;
-use super::sensor::Sensor;
+use super::power::PowerIntegrator;
+use super::sensor::{GpuFacts, Sensor};
 use crate::record::{EnergySource, GpuReading, Reading};
 use crate::telemetry::subject::{GpuId, Subject};
 use crate::units::{Bytes, Joules, Nanos};
@@ -30,7 +32,12 @@ struct Gpu {
     base_bytes: Option<Bytes>,
     energy_source: Option<EnergySource>,
     millijoules: Counter,
-    last_watts: Option<f64>,
+    power: PowerIntegrator,
+    base_utilization_percent: Option<u32>,
+    /// Every process that has run an engine of ours on this GPU.
+    own_processes: BTreeSet<u32>,
+    /// The time of the latest sample of a process's utilization, in NVML's microseconds.
+    last_sample_time: Option<u64>,
 }
 
 impl Nvidia {
@@ -63,8 +70,15 @@ impl Nvidia {
         interval: Nanos,
         missing: &mut MissingReadings,
     ) -> Result<GpuReading, String> {
-        let nvml = self.library.as_ref().map_err(String::clone)?;
-        let Some(gpu) = self.gpus.iter_mut().find(|gpu| gpu.is_at(&id.pci_id)) else {
+        // Under any other name than CUDA's, the GPU may be another maker's.
+        let nvml = self.library.as_ref().map_err(|reason| {
+            if id.name.starts_with("CUDA") {
+                reason.clone()
+            } else {
+                format!("amdgpu does not drive it, and {reason}")
+            }
+        })?;
+        let Some(gpu) = self.gpus.iter_mut().find(|gpu| id.is_at(&gpu.pci_id)) else {
             return Err(format!("NVML has no GPU at {}", id.pci_id));
         };
         match nvml.device_by_index(gpu.nvml_index) {
@@ -72,7 +86,7 @@ impl Nvidia {
             Err(cause) => {
                 // Otherwise the next reading would count this interval's energy as its own.
                 gpu.millijoules = Counter::default();
-                gpu.last_watts = None;
+                gpu.power = PowerIntegrator::default();
                 Err(cause.to_string())
             }
         }
@@ -82,6 +96,9 @@ impl Nvidia {
 impl Sensor for Nvidia {
     fn read(&mut self, subject: &Subject, reading: &mut Reading, missing: &mut MissingReadings) {
         for id in &subject.gpus {
+            if reading.gpus.iter().any(|gpu| gpu.device == id.name) {
+                continue;
+            }
             match self.read_gpu(id, subject.process, reading.interval_ns, missing) {
                 Ok(gpu) => reading.gpus.push(gpu),
                 Err(reason) => missing.note(&format!("{} energy and all else", id.name), &reason),
@@ -93,23 +110,19 @@ impl Sensor for Nvidia {
         if let Err(reason) = &self.library {
             missing.note("NVIDIA GPUs", reason);
         }
-        let mut ids = Vec::new();
-        for gpu in &self.gpus {
-            ids.push(GpuId { name: format!("GPU {}", gpu.pci_id), pci_id: gpu.pci_id.clone() });
-        }
-        ids
+        self.gpus.iter().map(|gpu| GpuId::at(&gpu.pci_id)).collect()
     }
 
-    fn energy_window(&self, used: &[GpuId]) -> Nanos {
-        let mut longest = Nanos::ZERO;
-        for gpu in &self.gpus {
-            if let Some(source) = gpu.energy_source
-                && used.iter().any(|id| gpu.is_at(&id.pci_id))
-            {
-                longest = longest.max(source.least_window());
-            }
-        }
-        longest
+    fn gpu_facts(&self, id: &GpuId) -> Option<GpuFacts> {
+        let nvml = self.library.as_ref().ok()?;
+        let gpu = self.gpus.iter().find(|gpu| id.is_at(&gpu.pci_id))?;
+        let milliwatts =
+            nvml.device_by_index(gpu.nvml_index).and_then(|it| it.enforced_power_limit());
+        Some(GpuFacts {
+            driver: nvml.sys_driver_version().ok().map(|version| format!("NVIDIA {version}")),
+            power_limit_watts: milliwatts.ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+            energy_source: gpu.energy_source,
+        })
     }
 }
 
@@ -130,17 +143,27 @@ impl Gpu {
             base_bytes: device.memory_info().ok().map(|memory| Bytes(memory.used)),
             energy_source,
             millijoules: Counter::default(),
-            last_watts: None,
+            power: PowerIntegrator::default(),
+            base_utilization_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
+            own_processes: BTreeSet::new(),
+            last_sample_time: None,
         })
     }
 
-    /// The addresses are compared as numbers, because NVML writes `00000000:0A:00.0` where ggml
-    /// writes `0000:0a:00.0`.
-    fn is_at(&self, pci_id: &str) -> bool {
-        match (parse_pci_id(&self.pci_id), parse_pci_id(pci_id)) {
-            (Some(ours), Some(theirs)) => ours == theirs,
-            _ => false,
+    /// Returns how busy other processes have kept the GPU since the last call. That is unknown unless
+    /// NVML lists our own process, since in a container it gives all processes other ids.
+    fn utilization_by_others(&mut self, device: &Device, process_id: u32) -> Option<u32> {
+        self.own_processes.insert(process_id);
+        let samples = device.process_utilization_stats(self.last_sample_time).ok()?;
+        let is_first_call = self.last_sample_time.is_none();
+        self.last_sample_time =
+            samples.iter().map(|it| it.timestamp).max().or(self.last_sample_time);
+        // The first call returns the driver's whole buffer, which reaches back before our run.
+        if is_first_call || samples.iter().all(|sample| sample.pid != process_id) {
+            return None;
         }
+        let others = samples.iter().filter(|sample| !self.own_processes.contains(&sample.pid));
+        Some(others.map(|sample| sample.sm_util).max().unwrap_or(0))
     }
 
     /// `name` is the engine's name for this GPU, which the reading and any missing quantity carry.
@@ -158,16 +181,12 @@ impl Gpu {
         let power_label = label(if has_energy_counter { "power" } else { "energy and power" });
         let milliwatts = missing.ok_or_note(&power_label, device.power_usage());
         let watts = milliwatts.map(|milliwatts| f64::from(milliwatts) / 1e3);
-        let joules = if has_energy_counter {
+        let energy_joules = if has_energy_counter {
             let total = missing.ok_or_note(&label("energy"), device.total_energy_consumption());
-            self.millijoules.advance(total).map(|millijoules| millijoules as f64 / 1e3)
-        } else if let (Some(before), Some(now)) = (self.last_watts, watts) {
-            // The mean of the power at the interval's two ends stands for the whole interval.
-            Some(now.midpoint(before) * interval.seconds())
+            self.millijoules.advance(total).map(|millijoules| Joules(millijoules as f64 / 1e3))
         } else {
-            None
+            self.power.advance(watts, interval)
         };
-        self.last_watts = watts;
 
         let throttle_reasons =
             missing.ok_or_note(&label("throttle reasons"), throttle_reasons(device));
@@ -187,8 +206,10 @@ impl Gpu {
             base_bytes: self.base_bytes,
             process_bytes,
             utilization_percent: utilization.map(|utilization| utilization.gpu),
+            base_utilization_percent: self.base_utilization_percent,
+            other_processes_percent: self.utilization_by_others(device, process_id),
             power_watts: watts,
-            energy_joules: joules.map(Joules),
+            energy_joules,
             energy_source: self.energy_source,
             core_mhz,
             memory_mhz,
@@ -196,11 +217,6 @@ impl Gpu {
             throttle_reasons,
         }
     }
-}
-
-/// Returns the hexadecimal numbers of an address of the form DOMAIN:BUS:DEVICE.FUNCTION.
-fn parse_pci_id(pci_id: &str) -> Option<Vec<u32>> {
-    pci_id.split([':', '.']).map(|part| u32::from_str_radix(part, 16).ok()).collect()
 }
 
 /// Returns why the GPU runs below its highest clock, in names such as "hw_thermal_slowdown".

@@ -70,6 +70,11 @@ impl Package {
 }
 
 impl Sensor for Rapl {
+    fn measures_cpu_energy(&self) -> bool {
+        let is_readable = |package: &Package| package.read_microjoules("energy_uj").is_ok();
+        !self.packages.is_empty() && self.packages.iter().all(is_readable)
+    }
+
     fn read(&mut self, _: &Subject, reading: &mut Reading, missing: &mut MissingReadings) {
         if self.packages.is_empty() {
             missing.note(CPU_ENERGY, "the system has no RAPL counter");

@@ -1,9 +1,8 @@
 //! The trait that every sensor implements.
 
 use super::missing::MissingReadings;
-use crate::record::Reading;
+use crate::record::{EnergySource, Reading};
 use crate::telemetry::subject::{GpuId, Subject};
-use crate::units::Nanos;
 
 pub trait Sensor: Send {
     /// Fills in this sensor's fields of `reading`. For each quantity that it cannot read, the sensor
@@ -15,8 +14,20 @@ pub trait Sensor: Send {
         Vec::new()
     }
 
-    /// Returns how long work must run without a break for this sensor to measure these GPUs' energy.
-    fn energy_window(&self, _gpus: &[GpuId]) -> Nanos {
-        Nanos::ZERO
+    /// Returns `None` unless this sensor reads that GPU.
+    fn gpu_facts(&self, _gpu: &GpuId) -> Option<GpuFacts> {
+        None
     }
+
+    fn measures_cpu_energy(&self) -> bool {
+        false
+    }
+}
+
+/// What a sensor knows about a GPU that does not change during a run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GpuFacts {
+    pub driver: Option<String>,
+    pub power_limit_watts: Option<f64>,
+    pub energy_source: Option<EnergySource>,
 }
