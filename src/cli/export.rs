@@ -20,7 +20,7 @@ pub struct Export {
     #[arg(value_name = "RECORD", required = true)]
     records: Vec<PathBuf>,
     /// The formats to write: registry (a local-ai-registry sweep), benchmark-result (from `run`) or
-    /// thread-arm (from `run`, a file for each thread count)
+    /// thread-arm (from `run`, a file for each request and set of settings)
     #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
     to: Vec<Target>,
     /// The folder to write the files to

@@ -54,7 +54,8 @@ pub(crate) enum Reload {
     /// Everything, in new processes. Two loads of one model can differ in speed by a few percent,
     /// and a comparison must see that as noise.
     Workers,
-    /// Only the caches. A worker that already has the right weights stays.
+    /// Only the rigs are opened anew. A worker that suits them stays, and on llama.cpp it keeps its
+    /// weights loaded.
     Contexts,
 }
 

@@ -120,7 +120,8 @@ impl Call for OpenRig {
 /// Which rigs of a group live in one worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Sharing {
-    /// All rigs that can use one copy of the weights share a worker.
+    /// Rigs that load the same weights in the same way share a worker. On llama.cpp they also share
+    /// one copy of those weights, while on candle each rig loads its own.
     #[default]
     Weights,
     /// Rigs share a worker only if they also have equal thread counts. Otherwise the idle threads

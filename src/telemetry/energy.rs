@@ -1,4 +1,5 @@
-//! The energy that a row used: that of its GPUs, plus that of the CPUs if any layer ran there.
+//! The energy that a row used: that of its GPUs, plus that of the CPUs if a layer or a part of one
+//! ran there.
 
 use super::sensors::CPU_ENERGY;
 use crate::record::{Absence, EnergySource, Reading, Record, Row};

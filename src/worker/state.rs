@@ -35,7 +35,8 @@ impl WorkerState {
         }
     }
 
-    /// Frees the rig's cache and buffers, whatever its kind. The weights stay loaded.
+    /// Frees the rig's cache and buffers, whatever its kind. On llama.cpp, the weights stay loaded.
+    /// On candle, each rig has its own copy of the weights, which is freed too.
     pub fn close(&mut self, rig: RigId) {
         self.rigs.0.remove(&rig);
         self.responders.0.remove(&rig);

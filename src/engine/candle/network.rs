@@ -20,8 +20,11 @@ pub trait Network {
     /// which are emptied by going back to a snapshot from before their first token.
     fn reset(&mut self);
 
-    /// Returns a copy of a model that keeps its cache allocated when it is reset. The copy has a cache
-    /// of its own, so dropping the copy shows how large that cache is.
+    /// Returns a copy that shares the weights but has a cache of its own. candle does not report the
+    /// size of a cache, so the caller drops the copy and counts the bytes that the allocator frees.
+    ///
+    /// This is needed only for a model whose cache stays allocated when it is reset. The result is
+    /// `None` for the other models, whose caches are measured by what emptying them frees.
     fn copy_for_measuring(&self) -> Option<Box<dyn Network>>;
 }
 

@@ -3,7 +3,9 @@
 //!
 //! Each version of those programs makes the table `llama_bench` with other columns, and SQL cannot
 //! add a column only where it is missing. So the script fills whichever columns the table has, and
-//! changes nothing else about it. The table `llm_dyno` keeps the whole rows.
+//! changes nothing else about it. The table `llm_dyno` is filled in the same way, but only llm-dyno
+//! creates it. So it has all the fields of the run that created it, and drops any that only a later
+//! run has, such as `build_label`.
 
 use serde_json::Value;
 
