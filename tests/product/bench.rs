@@ -337,6 +337,10 @@ fn sql_is_appended_to_the_table_of_any_llama_bench_and_leaves_it_as_it_was() {
     }
 
     sqlite("ours.db", &ran.stdout);
+    // A later run can have fields that the first one lacked.
+    let later = sandbox.run("bench -m m.gguf -p 0 -n 1 -r 1 -t 1 --set swa_full=1 -o sql").exits(0);
+    sqlite("later.db", &(ran.stdout.clone() + &later.stdout));
+    assert_eq!(sqlite("later.db", "SELECT max(set_fields) FROM llm_dyno;"), "swa_full=1\n");
     sqlite(
         "ours.db",
         "INSERT INTO llama_bench (use_mmap, load_mode, repack) VALUES (1, 'auto', 1);",

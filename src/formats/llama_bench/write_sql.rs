@@ -3,9 +3,7 @@
 //!
 //! Each version of those programs makes the table `llama_bench` with other columns, and SQL cannot
 //! add a column only where it is missing. So the script fills whichever columns the table has, and
-//! changes nothing else about it. The table `llm_dyno` is filled in the same way, but only llm-dyno
-//! creates it. So it has all the fields of the run that created it, and drops any that only a later
-//! run has, such as `build_label`.
+//! changes nothing else about it. The table `llm_dyno` keeps the whole rows.
 
 use serde_json::Value;
 
@@ -15,12 +13,23 @@ use crate::formats::json::Fields;
 const TABLES: [&str; 2] = ["llama_bench", "llm_dyno"];
 /// The rows go into this temporary table first, and are copied from there into both `TABLES`.
 const NEW_ROWS: &str = "temp.llm_dyno_new_rows";
+/// Only some runs have these fields. The tables always get their columns, for the runs that follow.
+const OPTIONAL_FIELDS: [&str; 6] = [
+    "build_label",
+    "build_sha256",
+    "build_backends",
+    "set_fields",
+    "gpu_driver",
+    "gpu_power_limit",
+];
 
 pub fn sql(rows: &[Fields]) -> String {
     let Some(first) = rows.first() else { return String::new() };
     let columns =
         scalars(first).map(|(name, value)| format!("  {name} {}", column_type(name, value)));
-    let columns = Vec::from_iter(columns).join(",\n");
+    let absent = OPTIONAL_FIELDS.iter().filter(|name| !first.contains_key(**name));
+    let columns =
+        Vec::from_iter(columns.chain(absent.map(|name| format!("  {name} TEXT")))).join(",\n");
 
     let mut script = String::new();
     for table in TABLES.into_iter().chain([NEW_ROWS]) {
