@@ -16,7 +16,7 @@ fn on_vulkan(family: &str) -> Sandbox {
     sandbox.synth(family, "Q8_0", "m.gguf");
     let path = |name: &str| builds.join(name).display().to_string();
     sandbox.variables.extend([
-        ("DYNO_LLAMA_CPP", path("b9222")),
+        ("DYNO_LLAMA_CPP", if cfg!(feature = "vulkan") { "bundled".into() } else { path("b9222") }),
         ("VK_DRIVER_FILES", path("lavapipe/share/vulkan/icd.d/lvp_icd.x86_64.json")),
         // llama.cpp ignores a device in software unless it is named.
         ("GGML_VK_VISIBLE_DEVICES", "0".into()),

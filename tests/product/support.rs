@@ -101,6 +101,9 @@ impl Sandbox {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_llm-dyno"));
         command.args(words.split_whitespace()).current_dir(self.folder.path());
+        if self.would_take_a_gpu(words) {
+            command.args(["-dev", "none"]);
+        }
         let hub_settings =
             ["HF_", "HUGGINGFACE_", "LLAMA_CACHE", "LLAMA_ARG_OFFLINE", "MODEL_ENDPOINT"];
         for (name, _) in std::env::vars() {
@@ -115,6 +118,18 @@ impl Sandbox {
         command.env_remove("DYNO_LLAMA_CPP");
         command.env("HF_HUB_OFFLINE", "1").env("NO_PROXY", "*").envs(self.variables.clone());
         command
+    }
+
+    /// Whether a command would run on a GPU, although its test has named neither a device nor a driver.
+    fn would_take_a_gpu(&self, words: &str) -> bool {
+        let words = Vec::from_iter(words.split_whitespace());
+        let has_any = |wanted: &[&str]| words.iter().any(|word| wanted.contains(word));
+        let measuring = ["bench", "bisect", "compare", "memory", "profile", "run", "tune"];
+        HAS_GPU_BACKEND
+            && words.first().is_some_and(|first| measuring.contains(first))
+            && has_any(&["-m", "-hf"])
+            && !has_any(&["-dev", "--rpc"])
+            && self.variables.iter().all(|(name, _)| *name != "VK_DRIVER_FILES")
     }
 
     pub fn run(&self, words: &str) -> Ran {
@@ -152,10 +167,22 @@ impl Sandbox {
     }
 }
 
-/// The default settings with one thread, since several tests run at once.
+/// The tests describe the CPU, so in a build with a GPU back end they must ask for it.
+const HAS_GPU_BACKEND: bool = cfg!(any(
+    feature = "cuda",
+    feature = "rocm",
+    feature = "vulkan",
+    all(target_os = "macos", target_arch = "aarch64")
+));
+
+/// The default settings on the CPU, with one thread, since several tests run at once.
 pub fn settings(engine: EngineKind) -> Settings {
     llm_dyno::internals::set_thread_variables(1);
-    Settings { n_threads: 1, ..Settings::new(engine) }
+    let mut settings = Settings { n_threads: 1, ..Settings::new(engine) };
+    if HAS_GPU_BACKEND {
+        settings.load.devices = Some(Vec::new());
+    }
+    settings
 }
 
 /// Makes a fixed sequence of arbitrary tokens, all within the tiny models' vocabulary of 512.
