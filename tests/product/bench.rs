@@ -247,7 +247,11 @@ fn an_awkward_name_stays_text_in_csv_and_sql() {
     let name = "=1+2 \"a\",'b');\nDROP TABLE llama_bench;--.gguf";
     sandbox.write(name, sandbox.read("m.gguf"));
     let ran = Ran::from(
-        sandbox.command(&format!("bench {QUICK} -o csv -oe sql -m")).arg(name).output().unwrap(),
+        sandbox
+            .command(&format!("bench {QUICK} -dev none -o csv -oe sql -m"))
+            .arg(name)
+            .output()
+            .unwrap(),
     )
     .exits(0);
     let mut table = csv::Reader::from_reader(ran.stdout.as_bytes());

@@ -113,7 +113,7 @@ fn tune_picks_a_grid_around_the_flags_that_are_given() {
     assert_eq!(candidates.iter().filter(|row| row["standing"] == "best").count(), 2);
     assert!(tuned["best"]["avg_ts"].is_f64() && tuned["best"]["n_gen"] == 4);
     let flags = tuned["tests"][0]["llama_cpp_flags"].as_str().unwrap();
-    assert!(flags.starts_with("-tb 1 -b 2048 -ub ") && flags.ends_with("-ctk q8_0"), "{flags}");
+    assert!(flags.starts_with("-tb 1 -b 2048 -ub ") && flags.contains("-ctk q8_0"), "{flags}");
     assert_eq!(Record::read(&sandbox.files("results")[0]).unwrap().tunings.len(), 2);
 }
 

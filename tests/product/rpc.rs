@@ -20,7 +20,8 @@ struct Node {
 impl Node {
     fn start(sandbox: &Sandbox) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let mut command = sandbox.command(&format!("serve-rpc -t 1 --port {}", address.port()));
+        let mut command =
+            sandbox.command(&format!("serve-rpc -dev CPU -t 1 --port {}", address.port()));
         let mut process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         // Wait for a connection twice, because the node briefly opens its port as a check before it
         // really serves.
@@ -49,7 +50,10 @@ fn two_nodes() -> (Sandbox, [Node; 2], String) {
         "m.gguf",
     );
     let nodes = [Node::start(&sandbox), Node::start(&sandbox)];
-    let flags = format!("-m m.gguf -t 1 -ts 1/1 --rpc {},{}", nodes[0].address, nodes[1].address);
+    let flags = format!(
+        "-m m.gguf -t 1 -ts 1/1 -dev RPC0/RPC1 --rpc {},{}",
+        nodes[0].address, nodes[1].address
+    );
     (sandbox, nodes, flags)
 }
 
@@ -76,6 +80,7 @@ fn two_nodes_give_the_local_tokens() {
         greedy(sandbox.engine("m.gguf", &settings(EngineKind::Llama), 64).as_mut(), &tokens(20));
     let mut split: Settings = settings(EngineKind::Llama);
     split.load.rpc = nodes.split(',').map(String::from).collect();
+    split.load.devices = Some(vec!["RPC0".into(), "RPC1".into()]);
     split.load.tensor_split = vec![1.0, 1.0];
     let mut engine = sandbox.engine("m.gguf", &split, 64);
     assert_eq!(Vec::from_iter(engine.effective().gpus().map(|node| node.layers)), [3, 2]);

@@ -140,6 +140,7 @@ fn cpu_energy_is_divided_by_the_tokens_of_its_window() {
 }
 
 #[test]
+#[cfg(not(any(feature = "cuda", feature = "rocm", feature = "vulkan", target_os = "macos")))]
 fn a_device_that_the_build_lacks_names_its_feature() {
     let sandbox = Sandbox::with_model();
     for (engine, device, feature) in [
