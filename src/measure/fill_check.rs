@@ -5,11 +5,13 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::rig::Rig;
 use crate::error::Result;
 use crate::files::{self, Existing};
 use crate::record::{FillCheck, Phase};
-use crate::stats::{self, Ratio, Risk, Verdict};
+use crate::stats::{self, Risk};
 use crate::units::Tokens;
 
 /// Both ratios must be known to lie within this share of 1.
@@ -23,53 +25,74 @@ const MOST_DEPTH: Tokens = Tokens(4096);
 /// llama.cpp would not send a batch to a GPU whose weights are in main memory.
 const DEPTH_PER_PROMPT_TOKEN: u32 = 32;
 const DECODE_TOKENS: Tokens = Tokens(2);
-/// The median of this many pairs gives one value for the interval, which leaves out stalls.
-const PAIRS_PER_VALUE: usize = 3;
-const LEAST_VALUES: usize = 8;
+/// So many pairs are timed whatever the budget.
+const LEAST_PAIRS: usize = 24;
+/// A device that is still undecided after so many pairs is not checked again.
+const MOST_PAIRS: usize = 2000;
 /// The check may always take this long, since its result is kept for later runs.
 const LEAST_BUDGET: Duration = Duration::from_secs(2);
 
-/// The ratios of one phase so far.
-#[derive(Default)]
-struct Ratios {
-    logarithms: Vec<f64>,
-    verdict: Option<Verdict>,
+/// Says whether the median of the ratios is within the margin, or `None` if they cannot tell yet.
+///
+/// A stall makes single ratios stray far. So this only counts the ratios on either side of each limit.
+fn is_within_margin(ratios: &[f64]) -> Option<bool> {
+    let not_too_high =
+        stats::is_usually_true(ratios.iter().map(|&ratio| ratio < 1.0 + MARGIN), Risk::USUAL);
+    let not_too_low =
+        stats::is_usually_true(ratios.iter().map(|&ratio| ratio > 1.0 - MARGIN), Risk::USUAL);
+    match (not_too_high, not_too_low) {
+        (Some(true), Some(true)) => Some(true),
+        (Some(false), _) | (_, Some(false)) => Some(false),
+        _ => None,
+    }
 }
 
-/// Times pairs until both phases have a verdict, one has failed, or `is_out_of_time`. For a phase's
-/// index, `time_pair` gives the rate after a fast fill over that after computing.
-///
-/// Returns each phase's ratio, and whether they pass. That is `None` if the time ran out first.
-fn judge(
-    mut time_pair: impl FnMut(usize) -> Result<f64>,
-    mut is_out_of_time: impl FnMut() -> bool,
-) -> Result<([f64; 2], Option<bool>)> {
-    let mut phases: [Ratios; 2] = Default::default();
-    loop {
-        let is_last = phases[0].logarithms.len().max(phases[1].logarithms.len()) >= LEAST_VALUES
-            && is_out_of_time();
-        for (index, phase) in phases.iter_mut().enumerate().filter(|(_, it)| it.verdict.is_none()) {
-            let pairs =
-                (0..PAIRS_PER_VALUE).map(|_| time_pair(index)).collect::<Result<Vec<_>>>()?;
-            phase.logarithms.extend(stats::median(&pairs).map(f64::ln));
-            let ratio = Ratio::of_sequential_test(&phase.logarithms, Risk::USUAL, is_last);
-            phase.verdict = ratio.and_then(|ratio| match ratio.verdict(MARGIN) {
-                Verdict::Same => Some(Verdict::Same),
-                // Enough pairs make even a difference of 1% count as faster or slower. That fails the
-                // check only if it exceeds the margin, since more pairs may still show it to be within.
-                verdict if verdict != Verdict::Inconclusive && ratio.value.ln().abs() > MARGIN => {
-                    Some(verdict)
+/// The pairs that have been timed so far. They are kept in a file, so that a later run needs no
+/// check, or goes on with one that the noise has left undecided.
+#[derive(Default, Serialize, Deserialize)]
+struct Pairs {
+    depth: Tokens,
+    /// For prefill and for decode, each pair's rate after a fast fill over that after computing.
+    ratios: [Vec<f64>; 2],
+}
+
+impl Pairs {
+    /// Whether both phases have passed, or `None` if that is still open.
+    fn verdict(&self) -> Option<bool> {
+        match self.ratios.each_ref().map(|ratios| is_within_margin(ratios)) {
+            [Some(true), Some(true)] => Some(true),
+            [Some(false), _] | [_, Some(false)] => Some(false),
+            _ if self.ratios.iter().any(|ratios| ratios.len() >= MOST_PAIRS) => Some(false),
+            _ => None,
+        }
+    }
+
+    /// Times pairs until there is a verdict, or `is_out_of_time`. `time_pair` takes a phase's index.
+    fn extend(
+        &mut self,
+        mut time_pair: impl FnMut(usize) -> Result<f64>,
+        mut is_out_of_time: impl FnMut() -> bool,
+    ) -> Result<()> {
+        for round in 0.. {
+            if self.verdict().is_some() || (round >= LEAST_PAIRS && is_out_of_time()) {
+                break;
+            }
+            for (phase, ratios) in self.ratios.iter_mut().enumerate() {
+                if is_within_margin(ratios).is_none() {
+                    ratios.push(time_pair(phase)?);
                 }
-                _ => None,
-            });
+            }
         }
-        let verdicts = phases.each_ref().map(|phase| phase.verdict);
-        let has_failed = verdicts.iter().flatten().any(|&verdict| verdict != Verdict::Same);
-        let has_passed = verdicts == [Some(Verdict::Same); 2];
-        if has_failed || has_passed || is_last {
-            let ratios = phases.map(|phase| stats::mean(&phase.logarithms).unwrap_or(0.0).exp());
-            return Ok((ratios, (has_failed || has_passed).then_some(has_passed)));
-        }
+        Ok(())
+    }
+
+    fn result(&self) -> Option<FillCheck> {
+        Some(FillCheck {
+            depth: self.depth,
+            prefill: stats::median(&self.ratios[0])?,
+            decode: stats::median(&self.ratios[1])?,
+            is_passed: self.verdict() == Some(true),
+        })
     }
 }
 
@@ -80,20 +103,25 @@ impl Rig {
         let capacity = self.effective().n_ctx.unwrap_or_default();
         let depth = Tokens(capacity.0 / 8).clamp(LEAST_DEPTH, MOST_DEPTH);
         let path = files::cache_folder().join("fill").join(self.engine.identity().to_string());
+        let mut pairs: Pairs = files::read_json(&path).unwrap_or_default();
         // At a smaller depth, attention was a smaller part of the work, and a difference could hide.
-        if let Ok(earlier) = files::read_json::<FillCheck>(&path)
-            && earlier.depth >= depth
-        {
-            return Ok(Some(earlier));
+        if pairs.depth >= depth && pairs.verdict().is_some() {
+            return Ok(pairs.result());
         }
         if capacity < LEAST_CAPACITY {
             return Ok(None);
         }
-        let work = [
-            (Phase::Prefill, Tokens(depth.0 / DEPTH_PER_PROMPT_TOKEN)),
-            (Phase::Decode, DECODE_TOKENS),
-        ];
+        if pairs.depth != depth {
+            pairs = Pairs { depth, ..Pairs::default() };
+        }
+        self.time_pairs(&mut pairs, capacity)?;
+        // If the file cannot be written, the only cost is that the next run checks again.
+        let _ = files::write_json_lazily(&path, &pairs, Existing::Replace);
+        Ok(pairs.result())
+    }
 
+    fn time_pairs(&mut self, pairs: &mut Pairs, capacity: Tokens) -> Result<()> {
+        let depth = pairs.depth;
         self.forget_depth()?;
         self.fill_fast(depth)?;
         let fast = self.engine.copy_cache()?;
@@ -103,6 +131,10 @@ impl Rig {
         // The check must not take longer than computing the deepest row would, which is at least this.
         let budget = (computing * (capacity.0 / depth.0)).max(LEAST_BUDGET);
 
+        let work = [
+            (Phase::Prefill, Tokens(depth.0 / DEPTH_PER_PROMPT_TOKEN)),
+            (Phase::Decode, DECODE_TOKENS),
+        ];
         let start = Instant::now();
         let time_pair = |phase: usize| {
             let (phase, tokens) = work[phase];
@@ -119,15 +151,8 @@ impl Rig {
             }
             Ok(seconds[1] / seconds[0])
         };
-        let ([prefill, decode], is_passed) = judge(time_pair, || start.elapsed() > budget)?;
-        self.engine.clear()?;
-
-        let check = FillCheck { depth, prefill, decode, is_passed: is_passed == Some(true) };
-        if is_passed.is_some() {
-            // If the file cannot be written, the only cost is that the next run checks again.
-            let _ = files::write_json_lazily(&path, &check, Existing::Replace);
-        }
-        Ok(Some(check))
+        pairs.extend(time_pair, || start.elapsed() > budget)?;
+        self.engine.clear()
     }
 }
 
@@ -138,19 +163,20 @@ mod tests {
 
     use super::*;
 
-    /// Judges 100 simulated devices whose ratios have 3% of noise. Returns how many pass.
+    /// Checks 100 simulated devices whose ratios have 3% of noise. Returns how many pass. Each check
+    /// is spread over several runs, which all end as early as they may.
     fn passes(true_ratios: [f64; 2]) -> usize {
         let mut rng = rand::rngs::SmallRng::seed_from_u64(1);
         let noise = Normal::new(0.0, 0.03f64).unwrap();
         let mut passed = 0;
         for _ in 0..100 {
-            let mut values = 0;
-            let time_pair = |phase: usize| Ok(true_ratios[phase] * noise.sample(&mut rng).exp());
-            let is_out_of_time = || {
-                values += 1;
-                values > 60
-            };
-            passed += usize::from(judge(time_pair, is_out_of_time).unwrap().1 == Some(true));
+            let mut pairs = Pairs::default();
+            while pairs.verdict().is_none() {
+                let time_pair =
+                    |phase: usize| Ok(true_ratios[phase] * noise.sample(&mut rng).exp());
+                pairs.extend(time_pair, || true).unwrap();
+            }
+            passed += usize::from(pairs.result().unwrap().is_passed);
         }
         passed
     }

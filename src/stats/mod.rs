@@ -5,11 +5,13 @@
 
 mod margin;
 mod ratio;
+mod sign_test;
 #[cfg(test)]
 pub(crate) mod simulation;
 mod summary;
 
 pub use margin::Margin;
 pub use ratio::{DEFAULT_DRIFT, DEFAULT_MARGIN, Ratio, Risk, Verdict};
+pub(crate) use sign_test::is_usually_true;
 pub(crate) use summary::{Summary, median, percentile, relative_error, trimmed_mean};
 pub use summary::{deviation, mean};
