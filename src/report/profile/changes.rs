@@ -8,11 +8,12 @@ use crate::units::Nanos;
 /// The chance that any kernel's interval in one table misses its true ratio.
 const RISK: Risk = Risk(0.01);
 /// Any change to the code moves other kernels in memory, which alone can change a small kernel's
-/// speed by several percent. So a kernel is named only if its change is known to exceed a margin. That
-/// is the change which amounts to this share of the whole step, within the two limits below.
+/// speed by several percent. So a kernel is named only if its measured change exceeds a margin. That
+/// is the change which amounts to this share of the whole step, within the two limits below. The
+/// change must also be known, by its interval, to exceed the lower of those limits.
 const MARGIN_IN_STEP: f64 = 0.01;
 const LEAST_MARGIN: f64 = 0.02;
-const MOST_MARGIN: f64 = 0.1;
+const MOST_MARGIN: f64 = 0.08;
 
 /// Two profiles that differ only in their build.
 pub struct BuildChanges<'a> {
@@ -34,12 +35,19 @@ pub struct KernelChange<'a> {
 
 impl KernelChange<'_> {
     pub fn verdict(&self) -> Verdict {
-        let (slower_below, faster_above) = (1.0 / (1.0 + self.margin), 1.0 + self.margin);
-        match self.ratio.and_then(|ratio| ratio.interval) {
-            Some((_, high)) if high < slower_below => Verdict::Slower,
-            Some((low, _)) if low > faster_above => Verdict::Faster,
-            Some((low, high)) if low >= slower_below && high <= faster_above => Verdict::Same,
-            _ => Verdict::Inconclusive,
+        let Some(Ratio { value, interval: Some((low, high)) }) = self.ratio else {
+            return Verdict::Inconclusive;
+        };
+        let is_slower = |ratio: f64, margin: f64| ratio < 1.0 / (1.0 + margin);
+        let is_faster = |ratio: f64, margin: f64| ratio > 1.0 + margin;
+        if is_slower(value, self.margin) && is_slower(high, LEAST_MARGIN) {
+            Verdict::Slower
+        } else if is_faster(value, self.margin) && is_faster(low, LEAST_MARGIN) {
+            Verdict::Faster
+        } else if !is_slower(low, self.margin) && !is_faster(high, self.margin) {
+            Verdict::Same
+        } else {
+            Verdict::Inconclusive
         }
     }
 
