@@ -38,7 +38,7 @@ pub struct Profile {
     /// same rates)
     #[arg(long, value_name = "MODE", default_value = "auto", value_parser = values::fill)]
     fill: Single<Option<Fill>>,
-    /// The time limit for each profile [default: 8]
+    /// The time limit for each profile [default: 8, or 24 with several builds]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     budget: Option<Nanos>,
     /// Group the kernels by op, type, name, shape, layer, role or device [default: op,type,role]
@@ -61,7 +61,7 @@ pub struct Profile {
 impl Profile {
     pub fn run(self, arguments: &[String]) -> Result<Outcome> {
         let defaults = ProfileStudy::default();
-        let study = ProfileStudy {
+        let mut study = ProfileStudy {
             prompt: self.n_prompt.filter(|&tokens| tokens > 0).map(Tokens),
             depths: expand(&self.n_depth).into_iter().map(Tokens).collect(),
             fill: self.fill.0,
@@ -73,6 +73,12 @@ impl Profile {
         }
         let mut recorder = Recorder::in_folder(&self.measuring.results)?;
         let cases = self.measuring.cases_from(Defaults::on_llama(), study.depths.len())?;
+        // To tell builds apart kernel by kernel, a noisy machine needs many loads of each.
+        let has_several_builds =
+            cases.iter().any(|case| case.settings.llama_cpp != cases[0].settings.llama_cpp);
+        if has_several_builds && self.budget.is_none() {
+            study.budget = Nanos::from_millis(24_000);
+        }
         let runner = self.measuring.runner()?;
         let record = study.run_with(&cases, &runner, arguments, &mut recorder)?;
         let results = self.output.render(
