@@ -16,7 +16,7 @@ const PROMPT_TOKENS: usize = 72;
 /// The logits of this many tokens are kept from the end of the prompt, and as many from decode.
 const KEPT_TOKENS: usize = 7;
 
-/// Two sound builds differ by up to twice the baseline's own rounding. docs/builds.md has the figures.
+/// Two sound builds differ by up to twice the baseline's own rounding. docs/performance.md has the figures.
 const ROUNDING_FACTOR: f64 = 3.0;
 const LEAST_LIMIT: f64 = 0.01;
 /// Below this, the baseline's two kinds of kernel round alike, and so say nothing about another build's.
