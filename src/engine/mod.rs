@@ -1,5 +1,6 @@
-//! The inference engines. The rest of the program sees them only through the traits here, and this
-//! file chooses the engine behind those traits.
+//! The inference engines. The rest of the program runs a model through the traits here, and this
+//! file chooses the engine behind those traits. It also exports a few things that are specific to
+//! one engine, such as llama.cpp's devices, tokenizer and RPC server.
 
 mod backends;
 mod candle;
