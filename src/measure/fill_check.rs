@@ -35,7 +35,7 @@ const LEAST_BUDGET: Duration = Duration::from_secs(2);
 /// Says whether the median of the ratios is within the margin, or `None` if they cannot tell yet.
 ///
 /// A stall makes single ratios stray far. So this only counts the ratios on either side of each limit.
-fn is_within_margin(ratios: &[f64]) -> Option<bool> {
+pub(crate) fn is_within_margin(ratios: &[f64]) -> Option<bool> {
     let not_too_high =
         stats::is_usually_true(ratios.iter().map(|&ratio| ratio < 1.0 + MARGIN), Risk::USUAL);
     let not_too_low =

@@ -4,7 +4,7 @@
 //! whole requests with real text, and `matmul` times a single kernel without any model.
 
 mod checks;
-mod fill_check;
+pub(crate) mod fill_check;
 mod input;
 pub mod logits;
 pub mod matmul;

@@ -8,6 +8,7 @@ use crate::builds::Build;
 use crate::engine::{self, Features};
 use crate::error::{Error, Result};
 use crate::files::{self, Existing};
+use crate::measure::fill_check::is_within_margin;
 use crate::model::{self, Model, Output, Quant, Source, Store, Synthetic};
 use crate::record::{
     Breakdown, Check, EngineKind, Fill, Format, Method, Outcome, Phase, Record, Redactor, Role,
@@ -167,16 +168,17 @@ impl GpuCheck {
         store.get(&Source::Path(model::synthesize(&request, &output, store.progress)?.path))
     }
 
-    /// Times a fast-filled cache and a computed one in alternating order.
+    /// Times a fast-filled cache and a computed one in alternating order. The two rigs swap their
+    /// fills halfway, so that a lucky place in memory favours neither.
     fn fill(&self, case: &Case, runner: &Runner) -> Result<Finding> {
         let (mut record, models) = new_record(std::slice::from_ref(case), &[])?;
         let mut observer = Unobserved;
         let mut scheduler = Scheduler::new(&mut record, models, runner, &mut observer);
         let plan = RigPlan::new(0, &case.settings, RigKind::Sized(FILL_DEPTH + Tokens(256)));
-        let (fast, computed) = (scheduler.add_rig(plan.clone()), scheduler.add_rig(plan));
+        let (mut fast, mut computed) = (scheduler.add_rig(plan.clone()), scheduler.add_rig(plan));
         scheduler.load(&Group::of(vec![fast, computed]), Reload::Workers);
 
-        let mut is_neutral = true;
+        let mut verdicts = Vec::new();
         let mut evidence = Vec::new();
         for (name, phase, tokens) in
             [("prefill", Phase::Prefill, Tokens(128)), ("decode", Phase::Decode, Tokens(16))]
@@ -187,6 +189,9 @@ impl GpuCheck {
             };
             let mut ratios = Vec::new();
             for pair in 0..self.pairs {
+                if pair == self.pairs.div_ceil(2) {
+                    std::mem::swap(&mut fast, &mut computed);
+                }
                 let (fast_time, computed_time);
                 if pair % 2 == 0 {
                     fast_time = seconds(fast, Fill::Fast)?;
@@ -200,10 +205,17 @@ impl GpuCheck {
             let Some(ratio) = stats::median(&ratios) else {
                 return Ok(Finding::skipped("no pairs were timed"));
             };
-            is_neutral &= (ratio - 1.0).abs() <= 0.02;
+            verdicts.push(is_within_margin(&ratios));
             evidence.push(format!("{name} rate {ratio:.3}"));
         }
-        Ok(Finding::passed_if(is_neutral, evidence.join(", ")))
+        let evidence = evidence.join(", ");
+        let has_failed = verdicts.contains(&Some(false));
+        if !has_failed && verdicts.contains(&None) {
+            return Ok(Finding::skipped(format!(
+                "{evidence}; too noisy to tell without more --pairs"
+            )));
+        }
+        Ok(Finding::passed_if(!has_failed, evidence))
     }
 }
 

@@ -176,18 +176,10 @@ fn the_gpu_check_runs_on_a_node_and_skips_what_it_cannot_read() {
     assert_eq!(statuses, [&for_each_row[..], &for_each_row, &["skipped"; 2]].concat(), "{ran:?}");
     assert_eq!(evidence[0], "2 of 2 layers are on the device");
 
-    // With only one pair of runs, the two fills may or may not agree within 2%. Either way, the
-    // status must match the printed ratios, allowing for their rounding.
-    let pattern = regex::regex!(r"^prefill rate (\d+\.\d{3}), decode rate (\d+\.\d{3})$");
-    let (_, [prefill, decode]) =
-        pattern.captures(fill_evidence.as_str().unwrap()).unwrap().extract();
-    let distance_from_one = |ratio: &str| (ratio.parse::<f64>().unwrap() - 1.0).abs();
-    let gap = distance_from_one(prefill).max(distance_from_one(decode));
-    match fill_status.as_str().unwrap() {
-        "ok" => assert!(gap < 0.0206 && ran.code == Some(0), "{ran:?}"),
-        "failed" => assert!(gap > 0.0194 && ran.code == Some(1), "{ran:?}"),
-        other => panic!("the fills were not compared: {other}"),
-    }
+    // One pair of runs is no evidence for or against fast fill, whatever its ratio.
+    let pattern = regex::regex!(r"^prefill rate \d+\.\d{3}, decode rate \d+\.\d{3}; too noisy");
+    assert!(pattern.is_match(fill_evidence.as_str().unwrap()), "{ran:?}");
+    assert_eq!((fill_status.as_str(), ran.code), (Some("skipped"), Some(0)));
 }
 
 #[test]
