@@ -21,8 +21,8 @@ const LEAST_CAPACITY: Tokens = Tokens(4096);
 /// The check runs at an eighth of the context size, within these limits.
 const LEAST_DEPTH: Tokens = Tokens(1024);
 const MOST_DEPTH: Tokens = Tokens(4096);
-/// A turn of prefill times one token for this many of the depth. That makes at least 32, below which
-/// llama.cpp would not send a batch to a GPU whose weights are in main memory.
+/// The timed prompt is as long as the depth divided by this. That makes at least 32 tokens, below
+/// which llama.cpp would not send a batch to a GPU if the weights are in main memory.
 const DEPTH_PER_PROMPT_TOKEN: u32 = 32;
 const DECODE_TOKENS: Tokens = Tokens(2);
 /// So many pairs are timed whatever the budget.
@@ -146,7 +146,9 @@ impl Rig {
                 // Both sides get the same tokens, which choose the experts.
                 self.source = source.clone();
                 // The first step after a change of shape has to build a new graph.
-                self.sample(phase, if phase == Phase::Decode { Tokens(1) } else { Tokens::ZERO })?;
+                if phase == Phase::Decode {
+                    self.sample(phase, Tokens(1))?;
+                }
                 seconds[side] = self.sample(phase, tokens)?.as_secs_f64();
             }
             Ok(seconds[1] / seconds[0])

@@ -43,16 +43,17 @@ pub fn placed_works(scheduler: &mut Scheduler, plans: &[RigPlan], test: Test) ->
             model: plan.model,
             settings: Settings { n_threads: 1, ..plan.settings.clone() },
         };
-        if known.iter().all(|(other, _)| *other != asked) {
+        let index = known.iter().position(|(other, _)| *other == asked).unwrap_or(known.len());
+        if index == known.len() {
             let placement = match Placement::find(scheduler, plan, test) {
                 Err(Error::Interrupted) => return Err(Error::Interrupted),
                 // Any other error comes again, for the candidate's own row, when that is planned.
                 found => found.ok(),
             };
-            known.push((asked.clone(), placement));
+            known.push((asked, placement));
         }
         let mut work = Work::of(plan, test);
-        if let Some((_, Some(placement))) = known.iter().find(|(other, _)| *other == asked) {
+        if let (_, Some(placement)) = &known[index] {
             work.settings.load = placement.load.clone();
             if placement.is_all_on_gpus {
                 work.settings.n_threads = 1;
